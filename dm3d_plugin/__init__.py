@@ -1,0 +1,19 @@
+"""DM3D: a deformable Mamba network for point clouds, as a plugin for Pointcept."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .models import build_model, load
+
+__version__ = "0.1.0"
+__all__ = ["build_model", "load"]
+
+# Resolved on first use, so that `dm3d --help` does not wait for torch.
+_HOMES = {"build_model": ".models", "load": ".models"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,32 @@
+"""Operators on packed clouds. Each has a PyTorch form, and a Triton kernel in `kernels` where that pays."""
+
+from .backend import describe_backend, use_backend
+from .convolution import sequence_conv
+from .gating import cross_gate, gate_paths
+from .neighbours import Neighbours, ball_neighbours, nearest_neighbours
+from .ordering import CURVES, curve_order
+from .packing import Packing
+from .pooling import softmax_pool
+from .resampling import blend, gather
+from .sampling import evenly_spaced, farthest_points
+from .scan import selective_scan
+
+__all__ = [
+    "CURVES",
+    "Neighbours",
+    "Packing",
+    "ball_neighbours",
+    "blend",
+    "cross_gate",
+    "curve_order",
+    "describe_backend",
+    "evenly_spaced",
+    "farthest_points",
+    "gate_paths",
+    "gather",
+    "nearest_neighbours",
+    "selective_scan",
+    "sequence_conv",
+    "softmax_pool",
+    "use_backend",
+]

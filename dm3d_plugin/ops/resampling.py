@@ -1,0 +1,49 @@
+"""Reading the features of neighbours: one by one, or as a weighted sum."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .backend import at_least_float32
+from .neighbours import Neighbours
+
+
+def gather(source: Tensor, neighbours: Neighbours) -> Tensor:
+    """[T, k, C] the rows of `source` [S, C] that each row reads."""
+    if neighbours.edges is not None and neighbours.use_kernels(source):
+        return _Gather.apply(source, neighbours.index, neighbours.edges, neighbours.bounds)
+    return gather_reference(source, neighbours.index)
+
+
+def gather_reference(source: Tensor, index: Tensor) -> Tensor:
+    return source.index_select(0, index.flatten()).unflatten(0, index.shape)
+
+
+class _Gather(torch.autograd.Function):
+    """The forward pass stays in PyTorch, where the compiler fuses it into its readers."""
+
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, index: Tensor, edges: Tensor, bounds: Tensor) -> Tensor:
+        ctx.save_for_backward(edges, bounds)
+        return source[index]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        edges, bounds = ctx.saved_tensors
+        return torch.ops.dm3d.collect(gradient.flatten(0, 1), None, None, edges, bounds), None, None, None
+
+
+def blend(source: Tensor, neighbours: Neighbours, weight: Tensor) -> Tensor:
+    """[T, C] the sum of the rows of `source` [S, C] that each row reads, under its `weight` [T, k]."""
+    if weight.shape != neighbours.index.shape:
+        raise ValueError(f"weight is {tuple(weight.shape)}, but the neighbours are {tuple(neighbours.index.shape)}")
+    if neighbours.use_kernels(source):
+        return torch.ops.dm3d.blend(source, weight.float(), neighbours.index, neighbours.edges, neighbours.bounds)
+    return blend_reference(source, neighbours.index, weight)
+
+
+def blend_reference(source: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    wide = at_least_float32(source)
+    blended = torch.nn.functional.embedding_bag(index, wide, per_sample_weights=weight.to(wide.dtype), mode="sum")
+    return blended.to(source.dtype)

@@ -1,0 +1,63 @@
+"""The selective scan of Mamba, for several paths at once over packed sequences."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .backend import at_least_float32, use_kernels
+from .packing import Packing
+from .scan_blocked import blocked_scan
+
+
+def selective_scan(
+    u: Tensor,  # [P, T, E] P paths, T rows, E channels
+    raw_step: Tensor,  # [P, T, E]
+    bc: Tensor,  # [P, T, 2N] B, then C
+    A: Tensor,  # [P, E, N], negative
+    skip: Tensor,  # [P, E]
+    step_bias: Tensor,  # [P, E]
+    packing: Packing,
+) -> Tensor:
+    """[P, T, E] y_t = s_t C_t + skip * u_t, where s_t = exp(step_t A) * s_{t-1} + step_t u_t B_t.
+
+    step = softplus(raw_step + step_bias), and the float32 state starts from zero in each sequence. The result has the
+    type of `u`, except that float16, whose range it can exceed, gives float32.
+    """
+    paths, channels, states = A.shape
+    expected = {
+        "u": (u, (paths, packing.rows, channels)),
+        "raw_step": (raw_step, (paths, packing.rows, channels)),
+        "bc": (bc, (paths, packing.rows, 2 * states)),
+        "skip": (skip, (paths, channels)),
+        "step_bias": (step_bias, (paths, channels)),
+    }
+    for name, (tensor, shape) in expected.items():
+        if tensor.shape != shape:
+            raise ValueError(f"{name} is {tuple(tensor.shape)}, but A and the packing call for {shape}")
+    if use_kernels(u):
+        weights = A.float(), skip.float(), step_bias.float()
+        return torch.ops.dm3d.selective_scan(u, raw_step, bc.float(), *weights, packing.batch, packing.common_size)[0]
+    u_wide, raw_wide, bc, A, skip, step_bias = (at_least_float32(x) for x in (u, raw_step, bc, A, skip, step_bias))
+    with torch.autocast(u.device.type, enabled=False):
+        y = blocked_scan(u_wide, raw_wide, bc, A, skip, step_bias, packing)
+    return y.to(output_dtype(u))
+
+
+def output_dtype(u: Tensor) -> torch.dtype:
+    return torch.float32 if u.dtype == torch.float16 else u.dtype
+
+
+def selective_scan_reference(
+    u: Tensor, raw_step: Tensor, bc: Tensor, A: Tensor, skip: Tensor, step_bias: Tensor, packing: Packing
+) -> Tensor:
+    """The definition, one step at a time under autograd."""
+
+    def scan(*sequences: Tensor) -> Tensor:  # each [b, length, P, width]
+        state, outputs = u.new_zeros(()), []
+        for u_t, step_t, b_t, c_t in zip(*(each.unbind(1) for each in sequences), strict=True):
+            state = torch.exp(step_t[..., None] * A) * state + (step_t * u_t)[..., None] * b_t[:, :, None]
+            outputs.append((state * c_t[:, :, None]).sum(3) + skip * u_t)
+        return torch.stack(outputs, 1)
+
+    step = F.softplus(raw_step + step_bias[:, None])
+    return packing.map(scan, *(each.transpose(0, 1) for each in (u, step, *bc.chunk(2, 2)))).transpose(0, 1)

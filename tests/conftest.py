@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+
+# Without a GPU the kernels run in Triton's interpreter, which must be chosen before they are imported.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    """Runs a test on each back end, with fresh memory full of NaN, so that elements a kernel skips are seen."""
+    from dm3d_plugin.ops import use_backend
+
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with use_backend(request.param):
+        yield request.param
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def assert_near():
+    """The largest error, as a share of the largest expected value, must be below the tolerance."""
+
+    def check(actual, expected, tolerance, name=""):
+        actual, expected = (torch.as_tensor(each).detach().cpu().double() for each in (actual, expected))
+        assert actual.shape == expected.shape, name
+        error = (actual - expected).abs().max() / expected.abs().max().clamp(min=1e-30)
+        assert error < tolerance, f"{name}: relative error {error:.2e}"
+
+    return check
