@@ -1,0 +1,130 @@
+"""DM3D-v1m1, the paper's backbone for objects."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import ops
+from ..errors import InputError
+from ..ops import Packing
+from ..ops.backend import at_least_float32
+from .block import DeformableMambaBlock
+from .decoder import PointDecoder
+from .embedding import PatchEmbedding, position_embedding
+from .geometry import Geometry
+from .inputs import Batch, Clouds, is_vouched_for, require
+from .registry import Config, construct, register
+
+ORDERS = (*ops.CURVES, "sampling")
+
+
+def stack_of_blocks(channels: int, drop_paths: Sequence[float], block: Config | None) -> nn.ModuleList:
+    return nn.ModuleList(
+        construct(DeformableMambaBlock, block or {}, "block", channels=channels, drop_path=rate) for rate in drop_paths
+    )
+
+
+@register("DM3D-v1m1")
+class ObjectBackbone(nn.Module):
+    """Gives [B, 2 * channels] for each cloud if `enc_mode`, and otherwise [N, channels] for each point.
+
+    Clouds should be about as large as the unit sphere, since `grid_size`, `radius` and the offsets are absolute.
+    """
+
+    def __init__(
+        self,
+        in_channels: int = 3,  # xyz, and any extra features
+        channels: int = 384,
+        depth: int = 6,
+        num_patches: int = 128,
+        patch_size: int = 32,
+        embed_channels: Sequence[int] = (128, 256, 512),
+        drop_path: float = 0.1,  # of the last block, rising from 0 in the first
+        order: str = "hilbert",
+        grid_size: float = 0.02,  # of the curve
+        neighbours: int = 4,
+        radius: float = 0.1,  # of the deformable scan's ball
+        block: Config | None = None,  # arguments of DeformableMambaBlock
+        enc_mode: bool = False,
+        num_points: int | None = None,  # if set, the tokens are made from this many points of each cloud
+        decoder: Config | None = None,  # arguments of PointDecoder
+        num_categories: int = 0,  # if set, the decoder is told each cloud's `cls_token`
+    ) -> None:
+        super().__init__()
+        if order not in ORDERS:
+            raise InputError(f"Unknown order {order!r}; choose one of {', '.join(ORDERS)}.")
+        if in_channels < 3 or min(channels, depth, num_patches, patch_size) < 1:
+            raise InputError("in_channels counts xyz, so it is at least 3; the other sizes must be positive.")
+        self.in_channels, self.num_points, self.num_categories = in_channels, num_points, num_categories
+        self.num_patches, self.patch_size = num_patches, patch_size
+        self.order, self.grid_size, self.neighbours, self.radius = order, grid_size, neighbours, radius
+        self.channels, self.out_channels = channels, 2 * channels if enc_mode else channels
+        self.embedding = PatchEmbedding(in_channels, embed_channels, channels)
+        self.position = position_embedding(channels)
+        self.class_token = nn.Parameter(nn.init.trunc_normal_(torch.empty(channels), std=0.02))
+        self.class_position = nn.Parameter(nn.init.trunc_normal_(torch.empty(channels), std=0.02))
+        self.blocks = stack_of_blocks(channels, torch.linspace(0, drop_path, depth).tolist(), block)
+        self.norm = nn.LayerNorm(channels)
+        widths = {"channels": channels, "skip_channels": num_categories + in_channels}
+        self.decoder = None if enc_mode else construct(PointDecoder, decoder or {}, "decoder", **widths)
+
+    def forward(self, batch: Batch) -> Tensor:
+        points = seen = Clouds.from_batch(batch, self.in_channels)
+        if self.num_points and points.packing.common_size != self.num_points:
+            seen = points.take(ops.evenly_spaced(points.packing, self.num_points))
+        levels = self.decoder.levels if self.decoder else ()
+        sampled = ops.farthest_points(seen.coord, seen.packing, max([self.num_patches, *levels]))
+        centres = self.ordered_centres(seen, sampled)
+        outputs = self.encode(self.embedding(self.patches(seen, centres)), centres.coord, centres.packing)
+        if self.decoder is None:
+            x = self.norm(outputs[-1])
+            return torch.cat([x[:, 0], x[:, 1:].amax(1) + x[:, 1:].mean(1)], 1)
+        latest = [outputs[max(len(outputs) - 1 - back, 0)] for back in range(len(levels) + 1)]
+        features = [self.norm(x[:, 1:]).flatten(0, 1) for x in latest]
+        skip = torch.cat([self.category_code(batch, points.packing), points.coord, points.extra], 1)
+        return self.decoder(features, centres, [seen.take(sampled[:, :size]) for size in levels], points, skip)
+
+    def ordered_centres(self, clouds: Clouds, sampled: Tensor) -> Clouds:
+        """The first of the `sampled` rows [B, n], in scan order."""
+        centres = clouds.take(sampled[:, : self.num_patches])
+        if self.order == "sampling":
+            return centres
+        rows = ops.curve_order(centres.coord, centres.packing, self.grid_size, self.order)
+        return Clouds(centres.coord[rows], centres.extra[rows], centres.packing)
+
+    def patches(self, clouds: Clouds, centres: Clouds) -> Tensor:
+        """[B * G, K, in_channels] the points nearest to each centre, relative to it."""
+        index = ops.nearest_neighbours(centres.coord, centres.packing, clouds.coord, clouds.packing, self.patch_size)
+        relative = clouds.coord[index] - centres.coord[:, None]
+        return torch.cat([relative, clouds.extra[index]], 2) if self.in_channels > 3 else relative
+
+    def geometry(self, coord: Tensor, packing: Packing, class_token: bool = True) -> Geometry:
+        window_radius = getattr(self.blocks[0], "window_radius")  # noqa: B009
+        return Geometry.search(coord, packing, window_radius, class_token, self.neighbours, self.radius)
+
+    def encode(self, tokens: Tensor, coord: Tensor, packing: Packing) -> list[Tensor]:
+        """Every block's output [B, 1 + G, C], class token first, from `tokens` [B * G, C] at `coord` [B * G, 3]."""
+
+        def behind(first: Tensor, rows: Tensor) -> Tensor:
+            return packing.map(lambda cloud: torch.cat([first.expand(len(cloud), 1, -1), cloud], 1), rows)
+
+        geometry = self.geometry(coord, packing)
+        x, position = behind(self.class_token, at_least_float32(tokens)), behind(self.class_position, self.position(coord))
+        outputs = []
+        for block in self.blocks:
+            x = block(x, geometry, position)
+            outputs.append(x.unflatten(0, (packing.count, -1)))
+        return outputs
+
+    def category_code(self, batch: Batch, packing: Packing) -> Tensor:
+        """[N, num_categories] one-hot."""
+        if not self.num_categories:
+            return self.class_token.new_zeros(packing.rows, 0)
+        category = require(batch, "cls_token", "This model is told each shape's category").flatten()
+        if len(category) != packing.count or not (
+            is_vouched_for(batch) or ((category >= 0) & (category < self.num_categories)).all()
+        ):
+            raise InputError(f"`cls_token` must hold one category in 0..{self.num_categories - 1} for each cloud.")
+        return packing.spread(F.one_hot(category.long(), self.num_categories).float())

@@ -1,0 +1,85 @@
+"""The Deformable Mamba Block, for objects and for scenes."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..ops.backend import autocast_down
+from .deformation import Deformation
+from .fusion import FUSIONS
+from .geometry import Geometry
+from .layers import DropPath
+from .local import Local
+from .registry import Choice, choose, register
+from .state_space import CausalPath, DeformablePath, scan_paths
+
+PATHS = ("forward", "channel", "deformable")
+
+
+class Mixer(nn.Module):
+    """Scans the tokens along up to three paths, and fuses the results."""
+
+    def __init__(
+        self, channels: int, inner: int, states: int, paths: Sequence[str], deformation: Deformation, fusion: Choice
+    ) -> None:
+        super().__init__()
+        if not paths or set(paths) - set(PATHS):
+            raise InputError(f"paths is {paths!r}; list one or more of {', '.join(PATHS)}.")
+        rank = math.ceil(channels / 16)
+        self.in_proj = nn.Linear(channels, 2 * inner, bias=False) if set(paths) != {"deformable"} else None
+        self.forward_path = CausalPath(inner, rank, states) if "forward" in paths else None
+        self.channel_path = CausalPath(inner, rank, states) if "channel" in paths else None
+        self.deformable_path = DeformablePath(channels, inner, rank, states) if "deformable" in paths else None
+        self.deformation = deformation if "deformable" in paths else None
+        self.fusion = choose(FUSIONS, fusion, "fusion", channels=channels, inner=inner, paths=len(set(paths)))
+
+    def forward(self, h: Tensor, geometry: Geometry) -> Tensor:
+        """[T, C] from the normalised tokens `h` [T, C]."""
+        inputs, gates, gain = [], [], None
+        if self.in_proj is not None:
+            a, z = self.in_proj(h).chunk(2, 1)
+            for path, source, gate in (self.forward_path, a, z), (self.channel_path, z, a):
+                if path is not None:
+                    inputs.append(source)
+                    gates.append(gate)
+        if self.deformation is not None:
+            deformed = self.deformation(h, geometry)
+            inputs.append(deformed.features)
+            gain = deformed.gain
+        paths = [path for path in (self.forward_path, self.channel_path, self.deformable_path) if path is not None]
+        return self.fusion(scan_paths(paths, inputs, gain, geometry.packing), gates, geometry.packing)
+
+
+@register()
+class DeformableMambaBlock(nn.Module):
+    """Local and the mixer, each in a residual branch. docs/model.md lists the choices for each part."""
+
+    def __init__(
+        self,
+        channels: int,
+        drop_path: float = 0.0,
+        states: int = 16,
+        expansion: int = 2,
+        squeeze_channels: int | None = None,
+        paths: Sequence[str] = PATHS,
+        resampling: Choice = "ball",
+        reordering: Choice = "window",
+        gain: Choice = "continuity",
+        fusion: Choice = "gated",
+    ) -> None:
+        super().__init__()
+        deformation = Deformation(channels, squeeze_channels, resampling, reordering, gain)
+        self.window_radius: int = deformation.reordering.window_radius if deformation.reordering else 0
+        self.local_norm, self.local = nn.LayerNorm(channels), Local(channels)
+        self.mixer_norm = nn.LayerNorm(channels)
+        self.mixer = Mixer(channels, expansion * channels, states, paths, deformation, fusion)
+        self.drop_path = DropPath(drop_path)
+
+    def forward(self, x: Tensor, geometry: Geometry, position: Tensor | None = None) -> Tensor:
+        """[T, C] from packed tokens `x` [T, C] in scan order. Their `position` embedding [T, C] is added first."""
+        if position is not None:
+            x = x + position
+        x = x + self.drop_path(self.local(autocast_down(self.local_norm(x)), geometry), geometry.packing)
+        return x + self.drop_path(self.mixer(autocast_down(self.mixer_norm(x)), geometry), geometry.packing)

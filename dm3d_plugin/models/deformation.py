@@ -1,0 +1,80 @@
+"""The deformable scan: where each token moves in space and along the sequence, and what it finds there."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .. import ops
+from ..ops.backend import at_least_float32
+from .geometry import Geometry
+from .layers import SequenceConv
+from .registry import Choice, choose
+from .reordering import REORDERINGS
+from .resampling import RESAMPLINGS
+
+
+class Deformed(NamedTuple):
+    features: Tensor  # [T, C] f″
+    gain: Tensor | None  # [T, 1] on the scan's step
+    displacement: Tensor  # [T, 3] Δp
+    shift: Tensor  # [T] Δt
+
+
+class OffsetNetwork(nn.Module):
+    def __init__(self, channels: int, squeeze_channels: int | None) -> None:
+        super().__init__()
+        semantic, hidden = max(4, channels // 16), max(1, channels // 4)
+        squeezed = squeeze_channels or max(1, channels // 32)
+        self.semantic_proj = nn.Linear(channels, semantic, bias=False)
+        self.conv = SequenceConv(channels + semantic, taps=5, causal=False, silu=False)
+        self.reduce = nn.Linear(channels + semantic, hidden)
+        self.excite = nn.Sequential(nn.Linear(hidden, squeezed), nn.ReLU(), nn.Linear(squeezed, hidden), nn.Sigmoid())
+        self.predict = nn.Linear(hidden, 4)
+
+    def forward(self, f: Tensor, geometry: Geometry) -> Tensor:
+        """[T, 4] offsets in (-1, 1), from the features `f` [T, C]."""
+        packing = geometry.packing
+        differences = ops.gather(f, geometry.ball) - f[:, None]
+        mean, magnitude = differences.mean(1), differences.abs().mean(1)
+        semantic = self.semantic_proj((mean.abs() + magnitude).detach())
+        # A class token's row is zero, like the convolution's padding.
+        context = torch.cat([mean + magnitude + 0.1 * f * geometry.is_point, semantic], 1)
+        hidden = self.reduce(self.conv(context, packing))
+        squeezed = packing.reduce(lambda cloud: cloud[:, geometry.first :].mean(1), hidden)
+        return at_least_float32(self.predict(F.relu(hidden * packing.spread(self.excite(squeezed))))).tanh()
+
+
+class ContinuityGain(nn.Module):
+    """CASU, Continuity-Aware State Update: the scan steps further where consecutive tokens lie further apart."""
+
+    def forward(self, displacement: Tensor, geometry: Geometry) -> Tensor:
+        """[T, 1] from Δp [T, 3]."""
+        jump = geometry.stride + displacement - displacement.roll(1, 0)
+        return 1 + torch.linalg.vector_norm(jump * geometry.follows_point, dim=1, keepdim=True).tanh()
+
+
+GAINS = {"continuity": ContinuityGain, "off": lambda: None}
+
+
+class Deformation(nn.Module):
+    def __init__(
+        self, channels: int, squeeze_channels: int | None, resampling: Choice, reordering: Choice, gain: Choice
+    ) -> None:
+        super().__init__()
+        self.resampling = choose(RESAMPLINGS, resampling, "resampling")
+        self.reordering = choose(REORDERINGS, reordering, "reordering")
+        self.gain = choose(GAINS, gain, "gain")
+        is_used = self.resampling or self.reordering or self.gain
+        self.offsets = OffsetNetwork(channels, squeeze_channels) if is_used else None
+
+    def forward(self, f: Tensor, geometry: Geometry) -> Deformed:
+        offsets = self.offsets(f, geometry) if self.offsets else f.new_zeros(len(f), 4)
+        displacement, shift = offsets[:, :3], offsets[:, 3]
+        if self.resampling:
+            f = self.resampling(f, displacement, geometry)
+        if self.reordering:
+            shift = shift * self.reordering.reach
+            f = self.reordering(f, shift, geometry)
+        return Deformed(f, self.gain(displacement, geometry) if self.gain else None, displacement, shift)

@@ -1,0 +1,45 @@
+"""Ways to resample the tokens' features at their shifted places in space."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..ops import Neighbours
+from ..ops.backend import at_least_float32
+from .geometry import Geometry
+
+
+class BallResampling(nn.Module):
+    """DSR, Deformable Spatial Resampling: Gaussian weights on the ball around the token's original place."""
+
+    def __init__(self, sigma: float = 1.0) -> None:
+        super().__init__()
+        self.log_sigma = nn.Parameter(torch.tensor(math.log(sigma)))
+
+    def forward(self, f: Tensor, displacement: Tensor, geometry: Geometry) -> Tensor:
+        """[T, C] from the features `f` [T, C] and Δp [T, 3]."""
+        squared = (geometry.ball_vectors - displacement[:, None]).square().sum(2)
+        resampled = ops.blend(f, geometry.ball, torch.softmax(-squared / self.log_sigma.exp(), 1))
+        own_share = torch.linalg.vector_norm(at_least_float32(f), dim=1, keepdim=True).sigmoid() * geometry.is_point
+        return torch.addcmul(resampled, own_share.to(f.dtype), f)
+
+
+class NearestResampling(nn.Module):
+    """GKR, Gaussian KNN Resampling: Gaussian weights on the tokens nearest to the shifted place."""
+
+    def __init__(self, sigma: float = 1.0, neighbours: int = 3) -> None:
+        super().__init__()
+        self.log_sigma = nn.Parameter(torch.tensor(math.log(sigma)))
+        self.neighbours = neighbours
+
+    def forward(self, f: Tensor, displacement: Tensor, geometry: Geometry) -> Tensor:
+        coord, packing = geometry.coord, geometry.packing
+        index = ops.nearest_neighbours(coord + displacement, packing, coord, packing, self.neighbours)
+        squared = ((coord[index] - coord[:, None]).nan_to_num(0.0) - displacement[:, None]).square().sum(2)
+        weight = torch.softmax(-squared / (2 * (2 * self.log_sigma).exp()), 1) * geometry.is_point
+        return f + ops.blend(f, Neighbours.of(index, packing), weight)
+
+
+RESAMPLINGS = {"ball": BallResampling, "nearest": NearestResampling, "off": lambda: None}

@@ -1,0 +1,69 @@
+"""The weights of the mixer's three paths, and the one scan that runs them all."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .. import ops
+from ..ops import Packing
+from .layers import SequenceConv
+
+
+class ScanPath(nn.Module):
+    """What every path has. `step_bias` and `skip` are Mamba's b and D."""
+
+    conv: SequenceConv
+    step_bias: Tensor
+    skip: Tensor
+
+    def __init__(self, inner: int, rank: int, rates: Tensor) -> None:
+        super().__init__()
+        self.x_proj = nn.Linear(inner, rank + 2 * len(rates), bias=False)
+        self.step_proj = nn.Linear(rank, inner, bias=False)
+        self.A_log = nn.Parameter(rates.log().repeat(inner, 1))
+
+
+class CausalPath(ScanPath):
+    """Mamba's own: F-SSM, and C-SSM, whose flip of the channels is only a relabelling of its weights."""
+
+    def __init__(self, inner: int, rank: int, states: int) -> None:
+        super().__init__(inner, rank, torch.arange(1.0, states + 1))
+        self.conv = SequenceConv(inner, taps=4, causal=True, silu=True)
+        step = torch.empty(inner).uniform_(math.log(0.001), math.log(0.1)).exp()
+        self.step_bias = nn.Parameter(step.expm1().log())  # the inverse of softplus
+        self.skip = nn.Parameter(torch.ones(inner))
+
+
+class DeformablePath(ScanPath):
+    """D-SSM, which scans the resampled tokens."""
+
+    def __init__(self, channels: int, inner: int, rank: int, states: int) -> None:
+        super().__init__(inner, rank, torch.linspace(0.5, 2, states))
+        self.conv = SequenceConv(channels, taps=3, causal=False, silu=True, expansion=inner // channels)
+        self.register_buffer("step_bias", torch.zeros(inner), persistent=False)
+        self.register_buffer("skip", torch.ones(inner), persistent=False)
+
+
+def scan_paths(
+    paths: Sequence[ScanPath],
+    inputs: Sequence[Tensor],  # [T, width] for each path
+    last_gain: Tensor | None,  # [T, 1] CASU's gain on the last path's step
+    packing: Packing,
+) -> Tensor:
+    """[P, T, E] every path's scan, in two batched products and one launch."""
+    u = torch.stack([path.conv(x, packing) for path, x in zip(paths, inputs, strict=True)])
+    rank, states = paths[0].step_proj.in_features, paths[0].A_log.shape[1]
+    low_rank, bc = (u @ torch.stack([path.x_proj.weight for path in paths]).mT).split([rank, 2 * states], 2)
+    if last_gain is not None:
+        low_rank = low_rank * torch.stack([torch.ones_like(last_gain)] * (len(paths) - 1) + [last_gain])
+    raw_step = low_rank @ torch.stack([path.step_proj.weight for path in paths]).mT
+    A = -torch.stack([path.A_log for path in paths]).exp()
+    skip, step_bias = torch.stack([path.skip for path in paths]), torch.stack([path.step_bias for path in paths])
+    return ops.selective_scan(u, raw_step, bc, A, skip, step_bias, packing)
+
+
+def is_decayed(name: str, parameter: Tensor) -> bool:
+    """Weight decay spares biases, norms, α, β, tokens, σ, D (all vectors or scalars) and A."""
+    return parameter.ndim > 1 and not name.endswith("A_log")

@@ -1,0 +1,93 @@
+"""Task models: a backbone, a head and losses. Each takes a batch and returns a dict, as Pointcept expects."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from .criteria import Criteria
+from .inputs import Batch, require
+from .registry import Config, build_model, register
+
+if TYPE_CHECKING:
+    from .weights import ModelCard
+
+MASKED_LOGIT = -1e4  # finite in every precision
+
+
+class TaskModel(nn.Module):
+    card: "ModelCard"  # set by `load`
+    label_key: str
+    logits_key: str
+
+    def __init__(self, backbone: Config, criteria: Sequence[Config] | None) -> None:
+        super().__init__()
+        self.backbone = build_model(backbone, enc_mode=self.label_key == "category")
+        self.criteria = Criteria(criteria)
+
+    def build_head(self, head: Config) -> nn.Module:
+        """The head's `in_channels` may be left out if the backbone has `out_channels`."""
+        width = getattr(self.backbone, "out_channels", None)
+        return build_model(head, **({"in_channels": width} if width else {}))
+
+    def features(self, batch: Batch) -> Tensor:
+        """The backbone's output. Pointcept's backbones return a `Point`, with the features in `feat`."""
+        output = self.backbone(batch)
+        return output if isinstance(output, Tensor) else output["feat"]
+
+    def outputs(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
+        """The loss, given labels. Pointcept's trainer takes only scalars, so a training step gets no logits."""
+        if self.label_key not in batch:
+            return {self.logits_key: logits}
+        loss = self.criteria(logits, batch[self.label_key])
+        return {"loss": loss} if self.training else {"loss": loss, self.logits_key: logits}
+
+
+@register()
+class DM3DClassifier(TaskModel):
+    """Gives `cls_logits` [B, classes]; the labels are `category` [B]."""
+
+    label_key, logits_key = "category", "cls_logits"
+
+    def __init__(self, backbone: Config, head: Config, criteria: Sequence[Config] | None = None) -> None:
+        super().__init__(backbone, criteria)
+        self.head = self.build_head(head)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.outputs(self.head(self.features(batch)), batch)
+
+
+@register()
+class DM3DPartSegmentor(TaskModel):
+    """Gives `seg_logits` [N, parts]; the labels are `segment` [N].
+
+    `category_parts` lists each category's parts. In evaluation, the parts of other categories than a cloud's
+    `cls_token` are masked. The loss runs over all parts.
+    """
+
+    label_key, logits_key = "segment", "seg_logits"
+    owns_part: Tensor
+
+    def __init__(
+        self,
+        backbone: Config,
+        head: Config,
+        category_parts: Sequence[Sequence[int]] = (),
+        criteria: Sequence[Config] | None = None,
+    ) -> None:
+        super().__init__(backbone, criteria)
+        self.head = self.build_head(head)
+        self.category_parts = [list(parts) for parts in category_parts]
+        owns_part = [[part in parts for part in range(head["num_classes"])] for parts in self.category_parts]
+        self.register_buffer("owns_part", torch.tensor(owns_part, dtype=torch.bool), persistent=False)
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        logits = self.head(self.features(batch))
+        outputs = self.outputs(logits, batch)
+        if self.category_parts and not self.training:
+            category = require(batch, "cls_token", "The parts depend on each shape's category").flatten()
+            rows = torch.arange(len(logits), device=logits.device)
+            cloud = (rows[:, None] >= batch["offset"].to(logits.device)).sum(1)
+            outputs[self.logits_key] = logits.masked_fill(~self.owns_part[category[cloud]], MASKED_LOGIT)
+        return outputs

@@ -1,0 +1,155 @@
+"""Saving and opening weights. Opening a file never runs code from it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from ..atomic import atomic_path
+from ..errors import InputError
+from . import authors
+from .registry import Config, build_model
+
+FORMAT_VERSION = 1
+
+
+@dataclass
+class ModelCard:
+    """What `model.safetensors` holds beside the tensors."""
+
+    model: dict[str, Any]
+    preprocessing: list[dict[str, Any]] = field(default_factory=list)
+    class_names: list[str] = field(default_factory=list)
+    category_names: list[str] = field(default_factory=list)
+
+
+@dataclass
+class LoadReport:
+    loaded: list[str]
+    left_random: list[str]  # the model's, which the file lacks or holds in another shape
+    unused: list[str]  # the file's
+
+    def __str__(self) -> str:
+        lines = [f"Loaded {len(self.loaded)} tensors: {_summary(self.loaded)}."]
+        if self.left_random:
+            lines.append(f"{len(self.left_random)} stay random: {_summary(self.left_random)}.")
+        if self.unused:
+            lines.append(f"{len(self.unused)} in the file are not used: {_summary(self.unused)}.")
+        return "\n".join(lines)
+
+
+def _summary(names: list[str], most: int = 12) -> str:
+    modules = (re.sub(r"\.\d+(?=\.|$)", "", name.rpartition(".")[0] or name) for name in names)
+    groups = list(dict.fromkeys(".".join(module.split(".")[:4]) for module in modules))
+    return ", ".join(groups[:most]) + (", ..." if len(groups) > most else "")
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def save_weights(path: str | Path, model: nn.Module, card: ModelCard) -> None:
+    state = {name: tensor.detach().cpu().contiguous() for name, tensor in _unwrapped(model).state_dict().items()}
+    metadata = {"dm3d_format": str(FORMAT_VERSION), "dm3d_card": json.dumps(asdict(card))}
+    with atomic_path(path) as temporary:
+        temporary.write_bytes(safetensors.torch.save(state, metadata))
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    """A `torch.save` file that holds only tensors, plain values and NumPy scalars."""
+    scalar = np.float64(0).__reduce__()[0]
+    dtypes = {type(np.dtype(kind)) for kind in (np.float32, np.float64, np.int32, np.int64)}
+    allowed: list[Any] = [scalar, np.dtype, *dtypes]
+    if torch.__version__ >= "2.6":  # files from NumPy 1 and 2 name the scalar differently
+        allowed += [(scalar, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")]
+    try:
+        with torch.serialization.safe_globals(allowed):
+            checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle raises nearly anything
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        cause = f"opening it would run {refused[1]}" if refused else "it is damaged, truncated or not a checkpoint"
+        raise InputError(f"Cannot read {path}: {cause if Path(path).is_file() else 'no such file'}.") from error
+    if not isinstance(checkpoint, dict):
+        raise InputError(f"Cannot read {path}: it holds a {type(checkpoint).__name__}, not a checkpoint.")
+    return checkpoint
+
+
+def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], ModelCard | None]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            version = metadata.get("dm3d_format", str(FORMAT_VERSION))
+            if version != str(FORMAT_VERSION):
+                raise InputError(f"{path} has format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return state, ModelCard(**json.loads(metadata["dm3d_card"])) if "dm3d_card" in metadata else None
+    except (safetensors.SafetensorError, json.JSONDecodeError, TypeError) as error:
+        raise InputError(f"Cannot read {path}: it is damaged or truncated ({error}).") from error
+
+
+def _read(path: Path) -> tuple[dict[str, Tensor], ModelCard | None, bool]:
+    """The tensors under our names, the card if there is one, and whether the names were the authors'."""
+    if not path.is_file():
+        raise InputError(f"There is no weights file at {path}.")
+    if path.suffix.lower() == ".safetensors":
+        return *_read_safetensors(path), False
+    checkpoint = read_checkpoint(path)
+    state = next((checkpoint[key] for key in ("base_model", "state_dict") if key in checkpoint), checkpoint)
+    state = {name.removeprefix("module."): tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
+    return (authors.convert_state(state), None, True) if authors.is_authors_state(state) else (state, None, False)
+
+
+def _fill(model: nn.Module, state: Mapping[str, Tensor], path: Path, partial: bool) -> LoadReport:
+    own = model.state_dict()
+    fitting = {name: tensor for name, tensor in state.items() if name in own and own[name].shape == tensor.shape}
+    report = LoadReport(
+        list(fitting), [name for name in own if name not in fitting], [name for name in state if name not in fitting]
+    )
+    if not fitting.keys() & dict(model.named_parameters()).keys():
+        raise InputError(f"{path} does not match the model: none of its {len(state)} tensors fits.")
+    if not partial and (report.left_random or report.unused):
+        name = (report.left_random or report.unused)[0]
+        theirs, ours = (tuple(each[name].shape) if name in each else "absent" for each in (state, own))
+        raise InputError(f"{path} does not match the model: {name} is {theirs} in the file and {ours} in the model.")
+    model.load_state_dict(fitting, strict=False)
+    return report
+
+
+def load_weights(model: nn.Module, path: str | Path, partial: bool = False) -> LoadReport:
+    """Fill `model` from any file that `load` opens. With `partial`, tensors that the file lacks stay as they are."""
+    return _fill(_unwrapped(model), _read(Path(path))[0], Path(path), partial)
+
+
+def load(
+    path: str | Path, device: str | torch.device = "cpu", config: Config | None = None, **backbone: Any
+) -> nn.Module:
+    """Open a trained model, in evaluation mode, with its `ModelCard` as `.card`.
+
+    A `model.safetensors` needs nothing else. Pointcept's `.pth` needs `config`, the model's config. For a classifier
+    of the authors', keywords such as `num_patches=` give what its tensors do not show.
+    """
+    path = Path(path)
+    state, card, from_authors = _read(path)
+    if config is not None:
+        card = ModelCard(**(asdict(card) if card else {}) | {"model": dict(config.get("model", config))})
+    elif from_authors:
+        try:
+            card = ModelCard(authors.classifier_config(state))
+        except InputError as error:
+            raise InputError(f"Cannot open {path}: {error}") from None
+    elif card is None:
+        raise InputError(f"{path} does not describe its model. Pass config=, or open the run's model.safetensors.")
+    if backbone:
+        card.model["backbone"] = {**card.model["backbone"], **backbone}
+    # Losses hold no weights, and may need Pointcept: an opened model reports plain cross-entropy.
+    model = build_model({key: value for key, value in card.model.items() if key != "criteria"})
+    _fill(model, state, path, partial=False)
+    model.card = card
+    return model.to(device).eval()
