@@ -1,0 +1,95 @@
+"""Finding cloud files, and reading one whatever its format."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from dm3d_plugin.data.files.arrays import read_npy, read_npz
+from dm3d_plugin.data.files.cloud import Cloud
+from dm3d_plugin.data.files.las import LAS_SUFFIXES, read_las
+from dm3d_plugin.data.files.meshes import read_obj, read_off, read_stl
+from dm3d_plugin.data.files.pcd import read_pcd
+from dm3d_plugin.data.files.ply import read_ply
+from dm3d_plugin.data.files.text import read_text
+from dm3d_plugin.errors import InputError
+
+READERS: dict[str, Callable[[Path], Cloud]] = {
+    ".ply": read_ply,
+    ".pcd": read_pcd,
+    **dict.fromkeys(LAS_SUFFIXES, read_las),
+    ".off": read_off,
+    ".obj": read_obj,
+    ".stl": read_stl,
+    ".npy": read_npy,
+    ".npz": read_npz,
+    **dict.fromkeys([".xyz", ".txt", ".csv", ".tsv", ".asc", ".pts"], read_text),
+}
+SUFFIXES = tuple(READERS)
+NOTES = ("readme", "license", "licence")  # the text files that lie beside data
+
+
+def read_cloud(path: str | os.PathLike[str]) -> Cloud:
+    """Read every point of a cloud or mesh file. At least one has a position; otherwise `InputError` says why not."""
+    path = Path(path)
+    try:
+        return _read(path)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+    except OSError as error:
+        raise InputError(f"{path}: it cannot be read: {error.strerror or error}") from error
+    except MemoryError as error:
+        raise InputError(f"{path}: what it declares does not fit in memory") from error
+    except OverflowError as error:
+        raise InputError(f"{path}: it is damaged: it holds a count or an index that is too large") from error
+
+
+def find_clouds(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The named files and the cloud files anywhere under the named folders, sorted, each once.
+
+    A named file is listed even if it is missing or of an unknown kind, so that `read_cloud` can say so in its turn.
+    """
+    found: list[Path] = []
+    for path in map(Path, paths):
+        inside = list(_walk(path, frozenset())) if path.is_dir() else [path]
+        if not inside:
+            raise InputError(f"{path}: the folder holds no point-cloud files ({', '.join(SUFFIXES)})")
+        found += inside
+    return sorted({os.path.abspath(path): path for path in found}.values())
+
+
+def _read(path: Path) -> Cloud:
+    size = path.stat().st_size
+    if not path.is_file():
+        raise InputError("it is a folder, not a file" if path.is_dir() else "it is not a regular file")
+    if (reader := READERS.get(path.suffix.lower())) is None:
+        raise InputError(f"its extension is not one of {', '.join(SUFFIXES)}")
+    if size == 0:
+        raise InputError("it is empty")
+    with path.open("rb") as stream:
+        if stream.read(24).startswith(b"version https://git-lfs"):
+            raise InputError("it is a Git LFS pointer, not the data. Run `git lfs pull`")
+    cloud = reader(path)
+    if len(cloud) == 0:
+        raise InputError("it holds no points")
+    if not cloud.finite.any():
+        raise InputError(f"none of its {len(cloud):,} points has finite coordinates")
+    faces = cloud.faces if cloud.faces is not None and len(cloud.faces) else None
+    if faces is not None and not 0 <= faces.min() <= faces.max() < len(cloud):
+        raise InputError(f"it is truncated or damaged: a face uses a vertex that is not among its {len(cloud):,}")
+    return dataclasses.replace(cloud, faces=faces, source=path)
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    """Links to folders are followed, except back to an ancestor."""
+    if (real := folder.resolve()) in ancestors:
+        return
+    try:
+        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+    except OSError as error:
+        raise InputError(f"{folder}: the folder cannot be read: {error.strerror}") from error
+    for entry in entries:
+        if entry.is_dir():
+            yield from _walk(entry, ancestors | {real})
+        elif entry.suffix.lower() in READERS and entry.stem.lower() not in NOTES:
+            yield entry
