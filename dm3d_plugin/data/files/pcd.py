@@ -5,6 +5,7 @@ import io
 import re
 from itertools import dropwhile
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -43,7 +44,8 @@ def read_pcd(path: Path) -> Cloud:
             check_complete(len(body), 8 + int.from_bytes(body[:4], "little"), "bytes of compressed points")
             if int.from_bytes(body[4:8], "little") != meta.points * dtype.itemsize:
                 raise InputError(f"its compressed data is not the size of the {meta.points:,} points that it declares")
-        with decoding("PCD"), io.BufferedReader(io.BytesIO(meta.compose_header().encode() + body)) as updated:
+        updated = cast(io.BufferedReader, io.BytesIO(meta.compose_header().encode() + body))
+        with decoding("PCD"):
             columns = record_fields(PointCloud.from_fileobj(updated).pc_data)
     # pypcd4 renames padding, which starts with "#", and splits descriptors that have many values: both are left out.
     fields = {name: columns[name] for name in meta.fields if name in columns and not name.startswith("#")}
