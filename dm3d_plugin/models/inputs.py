@@ -70,5 +70,5 @@ def read_coord(batch: Batch) -> tuple[Tensor, Packing]:
 def check_finite(rows: Tensor, name: str, packing: Packing) -> None:
     finite = torch.isfinite(rows).all(1)
     if not finite.all():
-        cloud = int(packing.batch[~finite][0])
+        cloud = int((packing.offset <= (~finite).nonzero()[0]).sum())
         raise InputError(f"{int((~finite).sum())} points have NaN or infinite {name}, the first in cloud {cloud}.")

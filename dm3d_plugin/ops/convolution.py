@@ -19,7 +19,7 @@ def sequence_conv(
     """[T, C] the cross-correlation of each sequence, padded with zeros, and then SiLU if asked."""
     packing.check("x", len(x))
     if use_kernels(x):
-        return torch.ops.dm3d.sequence_conv(x, weight.float(), bias.float(), packing.batch, lookahead, silu)
+        return torch.ops.dm3d.sequence_conv(x, weight.float(), bias.float(), packing.place, lookahead, silu)
     return sequence_conv_reference(x, weight, bias, packing, lookahead, silu)
 
 

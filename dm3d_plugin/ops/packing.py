@@ -15,15 +15,15 @@ class Packing:
     """Where each cloud lies. The sizes are known on the host, so no operator has to wait for the device."""
 
     offset: Tensor  # [B] cumulative ends, as in Pointcept
-    batch: Tensor  # [T] the cloud of each row
+    place: Tensor  # [T] int32, each row's place in its cloud
     sizes: tuple[int, ...]
     common_size: int  # 0 if the sizes differ
 
     @staticmethod
     def uniform(count: int, size: int, device: torch.device | str) -> "Packing":
         offset = torch.arange(size, count * size + 1, size, device=device)
-        batch = torch.arange(count, device=device)[:, None].expand(count, size).flatten()
-        return Packing(offset, batch.contiguous(), (size,) * count, size)
+        place = torch.arange(size, dtype=torch.int32, device=device).repeat(count)
+        return Packing(offset, place, (size,) * count, size)
 
     @staticmethod
     def from_sizes(sizes: Sequence[int], device: torch.device | str) -> "Packing":
@@ -33,9 +33,10 @@ class Packing:
             raise InputError(f"Cloud {sizes.index(min(sizes))} of the batch is empty: `offset` must increase.")
         if min(sizes) == max(sizes):
             return Packing.uniform(len(sizes), sizes[0], device)
-        offset = torch.tensor(list(accumulate(sizes))).to(device, non_blocking=True)
-        batch = torch.searchsorted(offset, torch.arange(sum(sizes), device=device), right=True)
-        return Packing(offset, batch, tuple(sizes), 0)
+        bounds = torch.tensor([0, *accumulate(sizes)]).to(device, non_blocking=True)
+        offset, row = bounds[1:].clone(), torch.arange(sum(sizes), device=device)
+        place = row - bounds[torch.searchsorted(offset, row, right=True)]
+        return Packing(offset, place.int(), tuple(sizes), 0)
 
     @staticmethod
     def from_offset(offset: Tensor) -> "Packing":
@@ -49,7 +50,7 @@ class Packing:
 
     @property
     def rows(self) -> int:
-        return self.batch.shape[0]
+        return self.place.shape[0]
 
     @property
     def starts(self) -> Tensor:

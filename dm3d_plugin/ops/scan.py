@@ -35,8 +35,8 @@ def selective_scan(
         if tensor.shape != shape:
             raise ValueError(f"{name} is {tuple(tensor.shape)}, but A and the packing call for {shape}")
     if use_kernels(u):
-        weights = A.float(), skip.float(), step_bias.float()
-        return torch.ops.dm3d.selective_scan(u, raw_step, bc.float(), *weights, packing.batch, packing.common_size)[0]
+        weights = A.float().mT.contiguous(), skip.float(), step_bias.float()
+        return torch.ops.dm3d.selective_scan(u, raw_step, bc.float().contiguous(), *weights, packing.place, packing.common_size)[0]
     u_wide, raw_wide, bc, A, skip, step_bias = (at_least_float32(x) for x in (u, raw_step, bc, A, skip, step_bias))
     with torch.autocast(u.device.type, enabled=False):
         y = blocked_scan(u_wide, raw_wide, bc, A, skip, step_bias, packing)

@@ -1,0 +1,91 @@
+"""What the kernels and their launchers share."""
+
+from contextlib import nullcontext
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Launch on the device of the first argument, which need not be the current one."""
+    device = arguments[0].device
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        kernel[grid](*arguments, **options)
+
+
+def with_dense_rows(x: Tensor) -> Tensor:
+    """`x` [T, C] with adjacent channels. Its rows may lie apart, as in a slice of a wider tensor."""
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+class Tiling(NamedTuple):
+    """A [rows, C] tensor cut into tiles, one for each program."""
+
+    grid: tuple[int, int]
+    sizes: tuple[int, int, int, int]  # the arguments of `this_tile`
+    warps: int
+
+    @staticmethod
+    def of(rows: int, channels: int, elements: int, widest: int = 128, warps: int = 4) -> "Tiling":
+        width = min(triton.next_power_of_2(channels), widest)
+        height = elements // width
+        return Tiling((triton.cdiv(rows, height), triton.cdiv(channels, width)), (rows, channels, height, width), warps)
+
+    def launch(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        """The kernel takes `arguments`, then those of `this_tile`, then `constants`."""
+        launch(kernel, self.grid, *arguments, *self.sizes, num_warps=self.warps, **constants)
+
+
+@triton.jit
+def load_rows(X: tensor, row: tensor, stride: tensor, channel: tensor, mask: tensor) -> tensor:
+    """In float32, with zeros where masked."""
+    return tl.load(X + row.to(tl.int64) * stride + channel, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_rows(X: tensor, row: tensor, stride: tensor, channel: tensor, value: tensor, mask: tensor) -> None:
+    tl.store(X + row.to(tl.int64) * stride + channel, value, mask)
+
+
+@triton.jit
+def this_tile(rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
+    """This program's rows [ROWS, 1] and channels [1, CHANNELS], and which of them exist."""
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+    return row, channel, (row < rows) & (channel < C)
+
+
+@triton.jit
+def sigmoid(x: tensor) -> tensor:
+    return tl.fdiv(1.0, 1.0 + tl.exp2(-1.4426950408889634 * x))
+
+
+@triton.jit
+def silu_slope(x: tensor) -> tensor:
+    return sigmoid(x) * (1 + x * (1 - sigmoid(x)))
+
+
+@triton.jit
+def cloud_rows(OFFSET: tensor, cloud: tensor):
+    """A cloud's first row and size."""
+    start = tl.load(OFFSET + cloud - 1, cloud > 0, 0)
+    return start, (tl.load(OFFSET + cloud) - start).to(tl.int32)
+
+
+@triton.jit
+def load_points(COORD: tensor, i: tensor, mask: tensor):
+    return tl.load(COORD + 3 * i, mask, 0.0), tl.load(COORD + 3 * i + 1, mask, 0.0), tl.load(COORD + 3 * i + 2, mask, 0.0)
+
+
+@triton.jit
+def _set_one(X: tensor) -> None:
+    tl.store(X, 1.0)
+
+
+def try_launch(device: torch.device) -> None:
+    """Raises whatever keeps Triton from compiling for this device, or from launching on it."""
+    launch(_set_one, (1,), torch.empty(1, device=device))

@@ -1,0 +1,109 @@
+"""The scan as a custom operator: how the rows are cut into chunks, the launches and the gradient's wiring."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from ..scan import output_dtype
+from . import scan_sweeps
+from .launch import launch
+
+BLOCK = 64  # channels of a warp
+# With more registers, fewer than three warps fit a scheduler, and a usual batch no longer runs in one wave.
+BACKWARD_OPTIONS = {"maxnreg": 168}
+WARPS_TO_FILL = 1536
+SHORTEST_CHUNK, LONGEST_CHUNK = 8, 128
+LONGEST_WHOLE_SEQUENCE = 272
+
+
+def plan(u: Tensor, common_size: int) -> tuple[int, bool]:
+    """The rows in a chunk, and whether states must be carried between chunks, which takes a second sweep."""
+    paths, rows, channels = u.shape
+    filling = rows * paths * triton.cdiv(channels, BLOCK) // WARPS_TO_FILL
+    chunk = min(max(filling, SHORTEST_CHUNK), LONGEST_CHUNK)
+    if 0 < common_size <= min(3 * chunk, LONGEST_WHOLE_SEQUENCE):
+        return common_size * max(1, chunk // common_size), False
+    return chunk, True
+
+
+def _sweep(kernel: Any, chunk: int, *tensors: Tensor | None, **options: Any) -> None:
+    """`tensors` start with one like u, the raw step, bc and A."""
+    (paths, rows, channels), states = tensors[0].shape, tensors[3].shape[1]  # type: ignore[union-attr]
+    block = min(BLOCK, max(32, triton.next_power_of_2(channels)))
+    grid = triton.cdiv(rows, chunk), triton.cdiv(channels, block), paths
+    sizes = channels, states, block, triton.next_power_of_2(states)
+    launch(kernel, grid, *tensors, rows, chunk, *sizes, num_warps=1, **options)
+
+
+def _carried(chunk: int, x: Tensor, raw: Tensor, bc: Tensor, A: Tensor, *rest: Tensor, backward: bool) -> Tensor:
+    """[P, chunks, N, E] the state that enters each chunk; or backwards, with x = dy, the adjoint."""
+    (paths, states, channels), chunks = A.shape, triton.cdiv(x.shape[1], chunk)
+    summary, entry = (A.new_empty(paths, chunks, states, channels) for _ in range(2))
+    elapsed = A.new_empty(paths, chunks, channels)
+    _sweep(scan_sweeps.summarise, chunk, x, raw, bc, A, *rest, summary, elapsed, BACKWARD=backward)
+    grid = triton.cdiv(states * channels, 128), paths
+    launch(scan_sweeps.carry, grid, summary, elapsed, A, entry, chunks, channels, states, 128, 16, backward, num_warps=1)
+    return entry
+
+
+@torch.library.custom_op("dm3d::selective_scan", mutates_args=())
+def selective_scan(
+    u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, skip: Tensor, bias: Tensor, place: Tensor, common_size: int
+) -> tuple[Tensor, Tensor]:
+    """y, and the chunks' first states for the backward pass. A is [P, N, E]; only u and raw may be half precision."""
+    chunk, is_carried = plan(u, common_size)
+    inputs = [each.contiguous() for each in (u, raw, bc, A, bias, place)]
+    entry = _carried(chunk, *inputs, backward=False) if is_carried else None
+    y = u.new_empty(u.shape, dtype=output_dtype(u))
+    _sweep(scan_sweeps.forward, chunk, *inputs, skip.contiguous(), entry, y)
+    return y, A.new_empty(0) if entry is None else entry
+
+
+@selective_scan.register_fake
+def _(
+    u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, skip: Tensor, bias: Tensor, place: Tensor, common_size: int
+) -> tuple[Tensor, Tensor]:
+    chunk, is_carried = plan(u, common_size)
+    entry = (len(A), (u.shape[1] + chunk - 1) // chunk, *A.shape[1:]) if is_carried else (0,)
+    return u.new_empty(u.shape, dtype=output_dtype(u)), A.new_empty(entry)
+
+
+@torch.library.custom_op("dm3d::selective_scan_backward", mutates_args=())
+def selective_scan_backward(
+    dy: Tensor, u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, skip: Tensor, bias: Tensor, place: Tensor,
+    entry: Tensor, common_size: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
+    """The gradients of u, raw and bc, and those of A, skip and bias stacked as [P, N + 2, E]."""
+    chunk, is_carried = plan(u, common_size)
+    (paths, states, channels), dy = A.shape, dy.contiguous()
+    inputs = [each.contiguous() for each in (u, raw, bc, A, bias, place)]
+    carried = (entry, _carried(chunk, dy, *inputs[1:], backward=True)) if is_carried else (None, None)
+    du, draw, outflow = u.new_empty(u.shape), raw.new_empty(u.shape), A.new_empty(u.shape)
+    # Each program writes its own partial sums: no atomics, so the gradients repeat bit for bit.
+    dbc = A.new_empty(triton.cdiv(channels, BLOCK), *bc.shape)
+    dweights = A.new_empty(paths, triton.cdiv(u.shape[1], chunk), states + 2, channels)
+    outputs = outflow, du, draw, dbc, dweights
+    _sweep(scan_sweeps.backward, chunk, *inputs, skip.contiguous(), *carried, dy, *outputs, **BACKWARD_OPTIONS)
+    return du, draw, dbc.sum(0), dweights.sum(1)
+
+
+@selective_scan_backward.register_fake
+def _(dy: Tensor, u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    return *(each.new_empty(each.shape) for each in (u, raw, bc)), A.new_empty(len(A), A.shape[1] + 2, A.shape[2])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *tensors, ctx.common_size = inputs
+    ctx.save_for_backward(*tensors, output[1])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _gradient(ctx: Any, dy: Tensor, _: None) -> tuple[Tensor | None, ...]:
+    du, draw, dbc, dweights = selective_scan_backward(dy, *ctx.saved_tensors, ctx.common_size)
+    return du, draw, dbc, dweights[:, :-2], dweights[:, -2], dweights[:, -1], None, None
+
+
+selective_scan.register_autograd(_gradient, setup_context=_save)

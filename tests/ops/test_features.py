@@ -1,0 +1,72 @@
+"""The differentiable operators around the scan."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dm3d_plugin import ops
+from dm3d_plugin.ops import Neighbours, Packing
+
+SIZES = [1, 2, 37, 5]
+
+
+def random_neighbours(count, device, source_sizes=SIZES):
+    packing, sources = Packing.from_sizes(SIZES, device), Packing.from_sizes(source_sizes, device)
+    size = packing.spread(torch.tensor(source_sizes, device=device))[:, None]
+    index = (torch.rand(packing.rows, count, device=device) ** 3 * size).long()  # some rows are read often
+    return Neighbours.of(index + packing.spread(sources.starts)[:, None], packing, sources.rows)
+
+
+@pytest.mark.parametrize(("taps", "lookahead", "silu"), [(4, 0, True), (3, 1, True), (5, 2, False)])
+def test_convolution_stays_within_each_sequence(taps, lookahead, silu, dtype, backend, device, assert_matches):
+    def ours(x, weight, bias):
+        return ops.sequence_conv(x[:, 3:], weight, bias, Packing.from_sizes(SIZES, device), lookahead, silu)
+
+    def one_by_one(x, weight, bias):
+        padded = [F.pad(sequence.T, (taps - 1 - lookahead, lookahead)) for sequence in x[:, 3:].split(SIZES)]
+        y = torch.cat([F.conv1d(sequence, weight[:, None], bias, groups=70).T for sequence in padded])
+        return F.silu(y) if silu else y
+
+    x, weight, bias = (torch.randn(shape, device=device) for shape in [(45, 73), (70, taps), (70,)])
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_matches(ours, one_by_one, [x.to(dtype), weight, bias])
+
+
+def test_gather(dtype, backend, device, assert_matches):
+    neighbours = random_neighbours(3, device, [4, 1, 9, 30])
+    source = torch.randn(44, 130, device=device).to(dtype)
+    tolerance = 6e-2 if dtype == torch.bfloat16 else None  # PyTorch sums these gradients in bfloat16 itself
+    assert_matches(lambda x: ops.gather(x, neighbours), lambda x: x[neighbours.index], [source], tolerance)
+
+
+@pytest.mark.parametrize(("count", "channels"), [(9, 130), (1, 3)])
+def test_blend(count, channels, dtype, backend, device, assert_matches):
+    neighbours = random_neighbours(count, device, [4, 1, 9, 30])
+    assert_matches(
+        lambda x, weight: ops.blend(x, neighbours, weight),
+        lambda x, weight: (x[neighbours.index] * weight[..., None]).sum(1),
+        [torch.randn(44, channels, device=device).to(dtype), torch.randn(45, count, device=device)],
+    )
+
+
+@pytest.mark.parametrize(("count", "channels"), [(4, 70), (3, 5)])
+def test_softmax_pool(count, channels, dtype, backend, device, assert_matches):
+    neighbours, closeness = random_neighbours(count, device), torch.rand(45, count, device=device)
+
+    def definition(x, scale, alpha, beta):
+        own = x[:, None].expand(-1, count, -1)
+        e = (alpha * torch.cat([(x[neighbours.index] - own) * scale[:, None, None], own], 2) + beta) * closeness[..., None]
+        return (e.softmax(1) * e).sum(1)
+
+    x, scale, (alpha, beta) = (torch.randn(shape, device=device) for shape in [(45, channels), (45,), (2, 2 * channels)])
+    inputs = [x.to(dtype), scale, alpha, beta]
+    assert_matches(lambda x, *rest: ops.softmax_pool(x, neighbours, closeness, *rest), definition, inputs)
+
+
+def test_cross_gate(dtype, backend, device, assert_matches):
+    def definition(y, gates):
+        outputs = torch.cat([y[:2] * F.silu(torch.stack(gates.chunk(2, 1))), y[2:]])
+        return (outputs * (outputs.sigmoid().sum(0) - outputs.sigmoid()) / 2).transpose(0, 1).flatten(1)
+
+    inputs = [torch.randn(shape, device=device).to(dtype) for shape in [(3, 11, 130), (11, 260)]]
+    assert_matches(lambda y, gates: ops.cross_gate(y, gates.chunk(2, 1)), definition, inputs)
