@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .models import build_model, load
+    from .models import accelerate, build_model, load
 
 __version__ = "0.1.0"
-__all__ = ["build_model", "load"]
+__all__ = ["accelerate", "build_model", "load"]
 
 # Resolved on first use, so that `dm3d --help` does not wait for torch.
-_HOMES = {"build_model": ".models", "load": ".models"}
+_HOMES = {"accelerate": ".models", "build_model": ".models", "load": ".models"}
 
 
 def __getattr__(name: str) -> Any:

@@ -33,6 +33,8 @@ class ObjectBackbone(nn.Module):
     Clouds should be about as large as the unit sphere, since `grid_size`, `radius` and the offsets are absolute.
     """
 
+    capturable = True
+
     def __init__(
         self,
         in_channels: int = 3,  # xyz, and any extra features

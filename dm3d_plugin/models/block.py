@@ -56,6 +56,8 @@ class Mixer(nn.Module):
 class DeformableMambaBlock(nn.Module):
     """Local and the mixer, each in a residual branch. docs/model.md lists the choices for each part."""
 
+    compilable = True
+
     def __init__(
         self,
         channels: int,

@@ -31,6 +31,8 @@ class Criteria:
             build_foreign(config) or choose(LOSSES, config, "loss (without Pointcept)")
             for config in configs or [{"type": "CrossEntropyLoss"}]
         ]
+        # Others, such as Lovász's, wait for the device.
+        self.capturable = all(config["type"] in LOSSES for config in configs or ())
 
     def __call__(self, logits: Tensor, labels: Tensor) -> Tensor:
         first, *others = (loss(at_least_float32(logits), labels) for loss in self.losses)

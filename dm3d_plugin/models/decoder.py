@@ -31,6 +31,8 @@ class Link(NamedTuple):
 class Up(nn.Module):
     """Interpolates coarse features at finer points, and mixes them with what is known there."""
 
+    compilable = True
+
     def __init__(self, skip_channels: int, channels: int, hidden: int) -> None:
         super().__init__()
         self.mlp = nn.Sequential(*dense_layer(skip_channels + channels, hidden), *dense_layer(hidden, channels))
@@ -42,6 +44,8 @@ class Up(nn.Module):
 
 class EdgeConv(nn.Module):
     """The maximum over neighbours j of a layer on [f_j - f_i, f_i], normalised over each cloud in four groups."""
+
+    compilable = True
 
     def __init__(self, source_channels: int, out_channels: int) -> None:
         super().__init__()

@@ -11,6 +11,8 @@ from .layers import dense_layer, largest
 class PatchEmbedding(nn.Module):
     """A small PointNet over the points of each patch."""
 
+    compilable = True
+
     def __init__(self, in_channels: int, widths: Sequence[int], channels: int) -> None:
         super().__init__()
         narrow, middle, wide = widths

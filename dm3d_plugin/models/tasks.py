@@ -26,6 +26,10 @@ class TaskModel(nn.Module):
         self.backbone = build_model(backbone, enc_mode=self.label_key == "category")
         self.criteria = Criteria(criteria)
 
+    @property
+    def capturable(self) -> bool:
+        return getattr(self.backbone, "capturable", False) and self.criteria.capturable
+
     def build_head(self, head: Config) -> nn.Module:
         """The head's `in_channels` may be left out if the backbone has `out_channels`."""
         width = getattr(self.backbone, "out_channels", None)
