@@ -1,0 +1,33 @@
+"""Score saved weights on a config's test split."""
+
+import argparse
+
+from ..training.folder import RunFolder, open_log
+from .arguments import add_config, config_from, user_path
+from .engine import add_engine, choose_engine
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_config(parser)
+    parser.add_argument("--weights", type=user_path, metavar="FILE", help="a model.safetensors or a checkpoint")
+    parser.add_argument("--out", type=user_path, metavar="DIR", help="where to write metrics.json, tables and pictures")
+    parser.add_argument("--overwrite", action="store_true", help="replace an earlier test's results in --out")
+    add_engine(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    config = config_from(arguments, weight=arguments.weights, save_path=arguments.out, overwrite=arguments.overwrite)
+    named_out = arguments.out or any(option.startswith("save_path=") for option in arguments.options)
+    out = user_path(config.save_path) if named_out else None
+    if out is not None:
+        RunFolder(out).check_for_testing(config.get("overwrite", False))
+    engine = choose_engine(arguments)
+    if engine.cluster is not None:
+        from ..host.launch import test_worker
+
+        engine.cluster.launch(test_worker, config, str(engine), out)
+    else:
+        from ..training import standalone
+
+        open_log(out and out / "test.log").info(engine)
+        standalone.test(config, out)

@@ -1,0 +1,1 @@
+"""Data-set readers and their cache, transforms, batches, and augmentation on the device."""

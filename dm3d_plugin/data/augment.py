@@ -1,0 +1,123 @@
+"""Random resampling and augmentation of whole batches, on their device and without waiting for it."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+
+from ..errors import InputError
+from .batch import Batch, cloud_sizes, per_point, select_points
+from .builder import build_from, require_count
+from .transforms import Configs
+
+
+def _uniform(batch: Batch, columns: int, low: float, high: float) -> torch.Tensor:
+    """Random numbers for each cloud: [B, columns]."""
+    return batch["coord"].new_empty(len(batch["offset"]), columns).uniform_(low, high)
+
+
+class Resample:
+    """Draw `count` points from each cloud. Without `replace`, points repeat only in a cloud with fewer."""
+
+    def __init__(self, count: int, replace: bool = False) -> None:
+        self.count = require_count("DM3DResample's count", count)
+        self.replace = replace
+
+    def __call__(self, batch: Batch) -> Batch:
+        clouds, device = len(batch["offset"]), batch["offset"].device
+        sizes = cloud_sizes(batch)[:, None]  # [B, 1]
+        if self.replace:
+            drawn = torch.randint(2**62, (clouds, self.count), device=device) % sizes
+        else:
+            longest = max(batch["sizes"])
+            padding = torch.arange(longest, device=device) >= sizes
+            shuffled = torch.rand(clouds, longest, device=device).masked_fill_(padding, 2).argsort(dim=1)
+            drawn = shuffled.gather(1, torch.arange(self.count, device=device) % sizes)
+        rows = (drawn + (batch["offset"][:, None] - sizes)).flatten()
+        return {
+            **select_points(batch, rows),
+            "offset": torch.arange(self.count, clouds * self.count + 1, self.count, device=device),
+            "sizes": (self.count,) * clouds,
+            "points_per_cloud": self.count,
+        }
+
+
+class Scale:
+    """Scale each cloud about the origin by a factor between `low` and `high`, or by one for each axis."""
+
+    def __init__(self, low: float, high: float, per_axis: bool = False) -> None:
+        if not 0 < low <= high:
+            raise InputError(f"DM3DScale needs 0 < low <= high, not {low} and {high}.")
+        self.low, self.high, self.per_axis = low, high, per_axis
+
+    def __call__(self, batch: Batch) -> Batch:
+        factor = per_point(_uniform(batch, 3 if self.per_axis else 1, self.low, self.high), batch)
+        scaled = {**batch, "coord": batch["coord"] * factor}
+        if self.per_axis and "normal" in batch:
+            scaled["normal"] = F.normalize(batch["normal"] / factor, dim=1)
+        return scaled
+
+
+class Shift:
+    """Move each cloud by up to `limit` along each axis."""
+
+    def __init__(self, limit: float) -> None:
+        self.limit = abs(limit)
+
+    def __call__(self, batch: Batch) -> Batch:
+        return {**batch, "coord": batch["coord"] + per_point(_uniform(batch, 3, -self.limit, self.limit), batch)}
+
+
+class Rotate:
+    """Turn each cloud about `axis`, by up to `degrees` either way."""
+
+    def __init__(self, axis: str = "y", degrees: float = 180.0) -> None:
+        if axis not in ("x", "y", "z"):
+            raise InputError(f"DM3DRotate's axis is x, y or z, not {axis!r}.")
+        self.plane = [("xyz".index(axis) + step) % 3 for step in (1, 2)]
+        self.limit = abs(math.radians(degrees))
+
+    def __call__(self, batch: Batch) -> Batch:
+        angle = per_point(_uniform(batch, 1, -self.limit, self.limit), batch)[:, 0]
+        cos, sin = angle.cos(), angle.sin()
+        first, second = self.plane
+
+        def turn(vectors: torch.Tensor) -> torch.Tensor:
+            columns = list(vectors.unbind(1))
+            u, v = columns[first], columns[second]
+            columns[first], columns[second] = cos * u - sin * v, sin * u + cos * v
+            return torch.stack(columns, dim=1)
+
+        return {**batch, **{key: turn(batch[key]) for key in ("coord", "normal") if key in batch}}
+
+
+AUGMENTATIONS: dict[str, Callable[..., Callable[[Batch], Batch]]] = {
+    "DM3DResample": Resample,
+    "DM3DScale": Scale,
+    "DM3DShift": Shift,
+    "DM3DRotate": Rotate,
+}
+
+
+class Augmentation:
+    """A config's `augment` list, for batches from `to_device`. Coordinates and normals inside `feat` follow suit."""
+
+    def __init__(self, configs: Configs, feat_keys: Sequence[str] = ()) -> None:
+        self.steps = [build_from(AUGMENTATIONS, config, "augmentation") for config in configs]
+        self.feat_widths = {key: 3 if key in ("coord", "normal", "color") else 1 for key in feat_keys}
+
+    def __call__(self, batch: Batch) -> Batch:
+        if not self.steps:
+            return batch
+        if "normal" in self.feat_widths:
+            batch = {**batch, "normal": self._split_feat(batch)["normal"]}
+        for step in self.steps:
+            batch = step(batch)
+        if self.feat_widths:
+            fields = self._split_feat(batch).items()
+            batch["feat"] = torch.cat([batch[key] if key in ("coord", "normal") else old for key, old in fields], 1)
+        return batch
+
+    def _split_feat(self, batch: Batch) -> dict[str, torch.Tensor]:
+        return dict(zip(self.feat_widths, batch["feat"].split(list(self.feat_widths.values()), dim=1), strict=True))

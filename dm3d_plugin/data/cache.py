@@ -1,0 +1,149 @@
+"""Parses a data set once, into packed arrays that every worker, rank and later run maps into memory."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from filelock import FileLock
+from platformdirs import user_cache_path
+from rich.console import Console
+from rich.progress import track
+
+from ..errors import InputError
+from .batch import POINT_KEYS, Cloud
+from .readers.base import Reader
+from .transforms import Configs, preprocess
+
+FORMAT = 1  # Raise it whenever a reader or a preprocessing step changes its output.
+BYTES_PER_WORKER = 16 << 20  # Parsing less than this does not pay for starting a process.
+BYTES_PER_CHUNK = 128 << 20  # Of source files; it bounds the memory that building takes.
+MOST_WORKERS = 16
+
+logger = logging.getLogger(__name__)
+
+
+def cache_root() -> Path:
+    """DM3D_CACHE, or the user's cache folder. Nothing is ever written beside the data."""
+    return Path(os.environ.get("DM3D_CACHE") or user_cache_path("dm3d"))
+
+
+class CachedClouds:
+    """A reader's clouds after `preprocessing`. It is rebuilt when a source file or a setting changes."""
+
+    def __init__(self, reader: Reader, preprocessing: Configs = ()) -> None:
+        self.names = reader.names
+        if not self.names:
+            raise InputError(f"{reader} lists no clouds.")
+        stamps = [_stamp(path, reader) for path in reader.files()]
+        home = cache_root() / f"{type(reader).__name__}-{_digest(reader.settings, preprocessing)}"
+        self.folder = home / _digest(FORMAT, self.names, stamps)
+        home.mkdir(parents=True, exist_ok=True)
+        with FileLock(home / "lock"):
+            if not self._is_complete():
+                for outdated in filter(Path.is_dir, home.iterdir()):
+                    shutil.rmtree(outdated, ignore_errors=True)
+                logger.info(f"Reading {len(self)} clouds of {reader} into {self.folder}")
+                _write(self.folder, _read_chunks(reader, preprocessing, sum(size for _, size, *_ in stamps)))
+            self._ends: list[int] = self._read_index()["ends"]
+            self._arrays  # noqa: B018 (mapped under the lock, so that a later rebuild cannot take them away)
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        """One cloud and its `name`. The arrays are copies, which transforms may change."""
+        points = slice(self._ends[index], self._ends[index + 1])
+        cloud: dict[str, Any] = {"name": self.names[index]}
+        for key, array in self._arrays.items():
+            cloud[key] = array[points if key in POINT_KEYS else slice(index, index + 1)].copy()
+        return cloud
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker maps the files itself, instead of receiving their contents."""
+        return {key: value for key, value in vars(self).items() if key != "_arrays"}
+
+    @cached_property
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {
+            key: np.asarray(np.memmap(self.folder / f"{key}.bin", field["dtype"], "r")).reshape(-1, *field["shape"])
+            for key, field in self._read_index()["fields"].items()
+        }
+
+    def _read_index(self) -> dict[str, Any]:
+        return json.loads((self.folder / "index.json").read_text())
+
+    def _is_complete(self) -> bool:
+        try:
+            fields = self._read_index()["fields"]
+            return all((self.folder / f"{key}.bin").stat().st_size == field["bytes"] for key, field in fields.items())
+        except (OSError, ValueError):
+            return False
+
+
+def _digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def _stamp(path: Path, reader: Reader) -> tuple[str, int, int, int]:
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing, but {reader} lists it.") from None
+    return path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _read_checked(reader: Reader, index: int) -> Cloud:
+    cloud = reader.read(index)
+    if len(cloud["coord"]) == 0:
+        raise InputError(f"{reader.source(index)} holds no points.")
+    for key, values in cloud.items():
+        if not np.isfinite(values).all():
+            row = np.argwhere(~np.isfinite(values))[0, 0]
+            raise InputError(f"{reader.source(index)}: the {key} of point {row + 1} is NaN or infinite.")
+    return cloud
+
+
+def _read_chunks(reader: Reader, preprocessing: Configs, source_bytes: int) -> Iterator[list[Cloud]]:
+    """Parse in other processes, and preprocess here, on the GPU if there is one."""
+    count = len(reader.names)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = min(cores, MOST_WORKERS, source_bytes // BYTES_PER_WORKER)
+    length = max(1, workers, count * BYTES_PER_CHUNK // max(source_bytes, BYTES_PER_CHUNK))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    console = Console(stderr=True)
+    with ExitStack() as stack:
+        map_chunk: Any = map
+        if workers > 1:
+            pool = stack.enter_context(ProcessPoolExecutor(workers))
+            map_chunk = partial(pool.map, chunksize=-(-length // workers))
+        starts = range(0, count, length)
+        for start in track(starts, "Reading", console=console, transient=True, disable=not console.is_terminal):
+            clouds = map_chunk(partial(_read_checked, reader), range(start, min(start + length, count)))
+            yield preprocess(list(clouds), preprocessing, device)
+
+
+def _write(folder: Path, chunks: Iterator[list[Cloud]]) -> None:
+    """One file for each field, and last the index, whose presence says that they are whole."""
+    folder.mkdir()
+    ends = [0]
+    fields: dict[str, dict[str, Any]] = {}
+    for clouds in chunks:
+        for cloud in clouds:
+            ends.append(ends[-1] + len(cloud["coord"]))
+        for key, first in clouds[0].items():
+            dtype = "float32" if first.dtype.kind == "f" else first.dtype.name
+            field = fields.setdefault(key, {"dtype": dtype, "shape": first.shape[1:], "bytes": 0})
+            rows = np.concatenate([cloud[key] for cloud in clouds], dtype=field["dtype"])
+            with open(folder / f"{key}.bin", "ab") as file:
+                field["bytes"] += file.write(rows.tobytes())
+    (folder / "index.json").write_text(json.dumps({"ends": ends, "fields": fields}))

@@ -1,0 +1,28 @@
+"""One reader for each data set's layout. An entry in READERS serves both engines."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .base import Reader
+from .modelnet import ModelNet
+from .shapenetpart import ShapeNetPart
+from .synthetic import SyntheticParts
+
+READERS: dict[str, type[Reader]] = {
+    "DM3DModelNetDataset": ModelNet,
+    "DM3DShapeNetPartDataset": ShapeNetPart,
+    "DM3DSyntheticPartsDataset": SyntheticParts,
+}
+
+
+def resolve_name(name: str) -> str:
+    """Our name for one of Pointcept's data sets whose folders we can read; any other name as it is."""
+    return f"DM3D{name}" if f"DM3D{name}" in READERS else name
+
+
+def reader_config(split: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a split's config that is meant for its reader."""
+    config = {key: value for key, value in split.items() if key not in ("transform", "loop")}
+    if not config.get("test_mode"):
+        config.pop("test_mode", None)
+    return {**config, "type": resolve_name(split["type"])}

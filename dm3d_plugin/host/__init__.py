@@ -1,0 +1,10 @@
+"""The only code that imports Pointcept. Importing this package finds it, and registers all that DM3D adds to it.
+
+Without Pointcept, the import raises ModuleNotFoundError.
+"""
+
+from .bootstrap import import_pointcept
+
+POINTCEPT_ROOT = import_pointcept()
+
+from . import datasets, hooks, registration, tester, trainer  # noqa: E402, F401

@@ -1,0 +1,89 @@
+"""Our cached readers as Pointcept data sets. Their `transform` lists may name any of Pointcept's transforms."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pointcept.datasets.builder import DATASETS
+from pointcept.datasets.defaults import DefaultDataset
+from pointcept.datasets.modelnet import ModelNetDataset
+from pointcept.datasets.shapenet_part import ShapeNetPartDataset
+from pointcept.datasets.transform import TRANSFORMS as HOST_TRANSFORMS
+from pointcept.datasets.transform import Compose
+
+from ..data.dataset import open_clouds
+from ..data.readers import READERS, resolve_name
+from ..data.transforms import TRANSFORMS, Configs, split_cacheable
+from .registration import build_in
+
+
+def _compose(configs: Configs) -> Compose:
+    composed = Compose()
+    composed.transforms = [build_in(HOST_TRANSFORMS, config) for config in configs]
+    return composed
+
+
+class Cached:
+    """Mixed in before one of Pointcept's data sets, it supplies the clouds. The class's name is a key of READERS.
+
+    Every read is a fresh copy, with its labels and its name.
+    """
+
+    def __init__(
+        self,
+        transform: Configs | None = None,
+        test_mode: bool = False,
+        test_cfg: Any = None,
+        loop: int = 1,
+        **reader: Any,
+    ) -> None:
+        self.clouds = open_clouds({"type": type(self).__name__, "transform": transform, **reader})
+        self.set_up_host(reader)
+        self.data_list = self.clouds.names
+        self.transform = _compose(split_cacheable(transform)[1])
+        self.test_mode, self.test_cfg, self.loop = test_mode, test_cfg, 1 if test_mode else loop
+        if test_mode:
+            self.test_voxelize, self.test_crop = (
+                build_in(HOST_TRANSFORMS, test_cfg[key]) if test_cfg.get(key) else None for key in ("voxelize", "crop")
+            )
+            self.post_transform = _compose(test_cfg["post_transform"])
+            self.aug_transform = [_compose(view) for view in test_cfg["aug_transform"]]
+
+    def set_up_host(self, reader: Mapping[str, Any]) -> None:
+        """Set whatever else Pointcept reads from this kind of data set."""
+        self.data_root, self.split = reader.get("data_root"), reader.get("split", "train")
+
+    def get_data(self, idx: int) -> dict[str, Any]:
+        return self.clouds[idx % len(self.clouds)]
+
+    def get_data_name(self, idx: int) -> str:
+        return self.clouds.names[idx % len(self.clouds)].replace("/", "_")  # Pointcept's testers name files by it
+
+
+@DATASETS.register_module()
+class DM3DShapeNetPartDataset(Cached, ShapeNetPartDataset):
+    """Pointcept's parses the text again in every worker, lets transforms alter its cache, and may omit `segment`."""
+
+    def set_up_host(self, reader: Mapping[str, Any]) -> None:
+        ShapeNetPartDataset.__init__(self, data_root=str(Path(reader["data_root"]).expanduser()), split="all")
+        super().set_up_host(reader)
+        self.categories = list(self.category2part)  # the order of `cls_token`, whatever the folder's list says
+
+    def load_data_list(self, split: str) -> list[str]:
+        return self.clouds.names
+
+
+@DATASETS.register_module()
+class DM3DModelNetDataset(Cached, ModelNetDataset):
+    """Pointcept's constructor is not run: it unpickles a record file from the data folder, which may be stale."""
+
+
+for _name in READERS.keys() - DATASETS.module_dict.keys():
+    globals()[_name] = DATASETS.register_module(module=type(_name, (Cached, DefaultDataset), {"__module__": __name__}))
+
+
+def build_dataset(config: Mapping[str, Any]) -> Any:
+    """Any registered data set. A split that the standalone engine could read too gets the same cached reader."""
+    if all(transform["type"] in TRANSFORMS for transform in config.get("transform") or ()):
+        config = {**config, "type": resolve_name(config["type"])}
+    return build_in(DATASETS, config)

@@ -1,0 +1,100 @@
+"""Pointcept's trainer, running our training step."""
+
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import pointcept.utils.comm as comm
+import torch
+from pointcept.datasets import point_collate_fn
+from pointcept.engines.defaults import create_ddp_model
+from pointcept.engines.train import TRAINERS, Trainer, TrainerBase
+from pointcept.utils.scheduler import SCHEDULERS as HOST_SCHEDULERS
+from torch.utils.data import DataLoader
+
+from ..data.batch import collate
+from ..data.dataset import evaluation_loader, training_loader
+from ..models import build_model
+from ..training import optimization
+from ..training.checks import check_settings
+from ..training.folder import RunFolder
+from ..training.run import Run, seed_everything
+from ..training.step import TrainingStep
+from ..training.testing import per_rank
+from .datasets import build_dataset
+from .registration import build_in
+from .settings import ENGINE, ensure_log, from_host
+
+
+@TRAINERS.register_module()
+class DM3DTrainer(Trainer):
+    """One of its epochs is one pass over the data. The hooks in hooks.py reach the shared state through `run`."""
+
+    def __init__(self, cfg: Any) -> None:
+        self.settings = settings = from_host(cfg)
+        check_settings(settings, comm.get_world_size())
+        folder = RunFolder(settings.save_path)
+        folder.check_for_training(settings)
+        ensure_log(cfg, folder.path / "train.log")
+        torch.backends.cudnn.deterministic = torch.are_deterministic_algorithms_enabled()  # Pointcept's seeding set it
+        self.scores_itself = any(hook["type"] == "DM3DEvaluator" for hook in settings.hooks)
+        super().__init__(cfg)
+        self.max_epoch = settings.epoch
+        step = TrainingStep(self.model, self.optimizer, self.scheduler, settings, len(self.train_loader))
+        self.scaler = step.scaler
+        val_loader = self.val_loader if self.scores_itself else None
+        self.run = Run(settings, folder, step, self.train_loader, val_loader, ENGINE)
+        if self.writer is not None:
+            self.run.writers.append(self.writer)
+
+    def train(self) -> None:
+        """Trainer's own loop turns every error into a traceback and an exit."""
+        with self.writer or nullcontext():
+            TrainerBase.train(self)
+
+    def before_epoch(self) -> None:
+        self.run.epoch = self.epoch
+        self.run.start_epoch()
+        self.data_iterator = enumerate(self.train_loader)
+        super().before_epoch()
+
+    def run_step(self) -> None:
+        loss = self.run.step(self.comm_info["input_dict"], self.comm_info["iter"])
+        self.comm_info["model_output_dict"] = {"loss": loss}
+        if self.cfg.empty_cache:
+            torch.cuda.empty_cache()
+
+    def build_model(self) -> torch.nn.Module:
+        seed_everything(self.settings.seed)
+        model = build_model(self.settings.model.to_dict())
+        if self.cfg.sync_bn:
+            model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        unused = self.cfg.find_unused_parameters
+        return create_ddp_model(model.cuda(), broadcast_buffers=False, find_unused_parameters=unused)
+
+    def build_train_loader(self) -> DataLoader:
+        cfg, dataset = self.cfg, build_dataset(self.settings.data.train)
+        collate_fn = partial(point_collate_fn, mix_prob=cfg.mix_prob) if cfg.mix_prob else collate
+        return training_loader(dataset, cfg.batch_size_per_gpu, cfg.num_worker_per_gpu, cfg.seed, collate_fn)
+
+    def build_val_loader(self) -> DataLoader | None:
+        if not (self.cfg.evaluate and self.scores_itself):
+            self.cfg.data.val = self.settings.data.get("val")
+            return super().build_val_loader()
+        dataset = build_dataset(self.settings.data.val)
+        return evaluation_loader(dataset, per_rank(self.settings.batch_size_val), self.cfg.num_worker_per_gpu)
+
+    def build_optimizer(self) -> torch.optim.Optimizer:
+        if self.settings.optimizer.type in optimization.OPTIMIZERS:
+            return optimization.build_optimizer(self.settings, self.model)
+        return super().build_optimizer()
+
+    def build_scheduler(self) -> Any:
+        settings, batches = self.settings, len(self.train_loader)
+        if settings.scheduler.type in optimization.SCHEDULERS:
+            return optimization.build_scheduler(settings, self.optimizer, batches)
+        steps = optimization.total_steps(settings, batches)
+        return build_in(HOST_SCHEDULERS, settings.scheduler, optimizer=self.optimizer, total_steps=steps)
+
+    def build_scaler(self) -> None:
+        """The training step has its own."""

@@ -1,0 +1,186 @@
+"""Everything that happens around the training step. Each engine's loop calls these methods in turn."""
+
+import json
+import logging
+import math
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+
+from ..data.batch import Batch
+from ..data.dataset import rank_and_world
+from ..errors import InputError
+from ..evaluation.evaluator import Evaluator
+from ..evaluation.metrics import Results
+from ..evaluation.report import write_metrics
+from ..models.weights import ModelCard, load_weights, read_checkpoint, save_weights
+from ..ops import describe_backend
+from .checkpoint import check_resumable, recipe_of, write_checkpoint
+from .config import Config
+from .folder import RunFolder
+from .progress import Progress
+from .step import TrainingStep
+
+logger = logging.getLogger(__name__)
+
+
+def seed_everything(*keys: int) -> None:
+    seed = int(np.random.SeedSequence(keys).generate_state(1)[0])
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def model_card(config: Config) -> ModelCard:
+    """What the weights need beside them. Their `preprocessing` is the validation split's `transform` list."""
+    plain = config.to_dict()
+    data = plain["data"]
+    split = data.get("val") or data["train"]
+    return ModelCard(
+        plain["model"], split.get("transform") or [], data.get("names", []), data.get("category_names", [])
+    )
+
+
+def describe_device(device: torch.device) -> str:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    return f"{name} with {describe_backend(device)}"
+
+
+class Run:
+    """Epochs count from 1. Every rank calls every method, and only the first writes files."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        step: TrainingStep,
+        loader: DataLoader,
+        val_loader: DataLoader | None,
+        engine: str,
+    ) -> None:
+        self.config, self.step, self.loader, self.engine = config, step, loader, engine
+        self.model: nn.Module = step.model.module if isinstance(step.model, DistributedDataParallel) else step.model
+        self.evaluator = None if val_loader is None else Evaluator(self.model, val_loader, config.task, config.data)
+        self.folder = folder
+        self.progress = Progress(config.epoch, len(loader), config.log_interval, self.write_scalars)
+        self.rank = rank_and_world()[0]
+        self.writers: list[Any] = []  # each has TensorBoard's add_scalar(tag, value, step)
+        self.epoch = 0
+        self.results: Results = {}  # of the latest evaluation
+        self.best: Results = {}  # the best evaluation's epoch and scores
+        self.best_value = -math.inf
+        if config.task == "classification" and (loader.batch_size or 0) < 2:
+            raise InputError("The classifier's BatchNorm needs at least 2 clouds in each GPU's training batch.")
+
+    def restore(self) -> None:
+        """Continue from the last checkpoint, or load the weights to start from."""
+        config = self.config
+        if config.resume and self.folder.last_checkpoint.is_file():
+            self._resume(self.folder.last_checkpoint)
+        else:
+            if config.resume:
+                logger.info("The run stopped before its first checkpoint, so it starts again.")
+            if config.weight is not None:
+                logger.info(f"Starting from {config.weight}. {load_weights(self.model, config.weight, partial=True)}")
+        if self.rank == 0:
+            self.folder.remove_partial_files()
+            if config.overwrite:  # Only now, when all is known to be in order, do the earlier run's results go.
+                self.folder.clear()
+            if not self.epoch:
+                self.folder.write_config(config.to_dict())
+        size = sum(parameter.numel() for parameter in self.step.parameters)
+        logger.info(
+            f"Training {size:,} parameters on {config.data.get('description', 'the data')}: {config.epoch} epochs of "
+            f"{len(self.loader)} batches, in {str(self.step.dtype).removeprefix('torch.')}, "
+            f"on {describe_device(self.step.device)}"
+        )
+
+    def _resume(self, path: Path) -> None:
+        checkpoint = read_checkpoint(path)
+        check_resumable(checkpoint, self.config, path)
+        self.model.load_state_dict(checkpoint["state_dict"])
+        self.step.optimizer.load_state_dict(checkpoint["optimizer"])
+        self.step.scheduler.load_state_dict(checkpoint["scheduler"])
+        if checkpoint["scaler"]:
+            self.step.scaler.load_state_dict(checkpoint["scaler"])
+        self.epoch, self.best_value = checkpoint["epoch"], checkpoint["best_metric_value"]
+        self.results, self.best, self.progress.seconds, self.progress.latest = json.loads(checkpoint["history"])
+        logger.info(f"Resuming after epoch {self.epoch}, from {path}")
+
+    def start_epoch(self) -> None:
+        """An epoch's random numbers depend only on the seed and its number, so a resumed run draws the same ones."""
+        self.epoch += 1
+        seed_everything(self.config.seed, self.epoch, self.rank)
+        self.loader.sampler.set_epoch(self.epoch)  # type: ignore[attr-defined]
+        self.step.model.train()
+        self.progress.start_epoch(self.epoch)
+
+    def note_step(self, loss: Tensor, batch: Batch) -> None:
+        self.progress.add_step(loss, batch, self.step.scheduler.get_last_lr()[0])  # type: ignore[arg-type]
+
+    @property
+    def is_milestone(self) -> bool:
+        """Whether this epoch ends with an evaluation and a checkpoint."""
+        return self.epoch % self.config.eval_interval == 0 or self.epoch == self.config.epoch
+
+    def evaluate(self) -> None:
+        if self.evaluator is not None:
+            results = self.evaluator.evaluate()
+            logger.info(f"Epoch {self.epoch}/{self.config.epoch}: {self.evaluator.describe(results)}")
+            self.write_scalars({f"val/{score}": results[score] for score in self.evaluator.scores}, self.epoch)
+            self.record(results, self.evaluator.scores)
+
+    def record(self, results: Results, scores: tuple[str, ...]) -> None:
+        """Keep this epoch's results. The highest value of the first of `scores` marks the best epoch."""
+        self.results = {**results, "epoch": self.epoch}
+        if results[scores[0]] > self.best_value:
+            self.best_value = results[scores[0]]
+            self.best = {"epoch": self.epoch, **{score: results[score] for score in scores}}
+
+    def save(self) -> None:
+        """The last checkpoint is written last: if the run is killed before then, resuming writes all again."""
+        state = self.model.state_dict()
+        if not torch.stack([tensor.isfinite().all() for tensor in state.values()]).all():
+            raise InputError(f"The weights are not finite after epoch {self.epoch}. The last saved ones are untouched.")
+        if self.rank:
+            return
+        checkpoint = {"epoch": self.epoch, "state_dict": state, "best_metric_value": self.best_value}
+        if self.best.get("epoch") == self.epoch:
+            write_checkpoint(self.folder.best_checkpoint, checkpoint)
+        save_weights(self.folder.weights, self.model, model_card(self.config))
+        write_metrics(self.metrics(), self.folder.path)
+        checkpoint |= {
+            "optimizer": self.step.optimizer.state_dict(),
+            "scheduler": self.step.scheduler.state_dict(),
+            "scaler": self.step.scaler.state_dict(),
+            "recipe": recipe_of(self.config),
+            "history": json.dumps([self.results, self.best, self.progress.seconds, self.progress.latest]),
+        }
+        write_checkpoint(self.folder.last_checkpoint, checkpoint)
+
+    def finish(self) -> None:
+        """Report the last epoch's results, and beside them the best epoch's."""
+        if self.rank:
+            return
+        logger.info(f"Trained for {self.progress.seconds:.0f} s. The last epoch's weights are in {self.folder.weights}")
+        if self.evaluator is not None and self.results:
+            best = f"{self.evaluator.scores[0]} {self.best_value:.4f}"
+            logger.info(f"The best evaluation was after epoch {self.best['epoch']} ({best}). The last one counts.")
+            self.evaluator.report(self.metrics(), self.folder.path)
+
+    def metrics(self) -> Results:
+        """The contents of metrics.json."""
+        run = {"epoch": self.epoch, "best": self.best, "engine": self.engine, "training_seconds": self.progress.seconds}
+        return {**self.results, **run, **self.progress.latest}
+
+    def write_scalars(self, scalars: Mapping[str, float], step: int) -> None:
+        for writer in self.writers:
+            for tag, value in scalars.items():
+                writer.add_scalar(tag, value, step)
