@@ -49,7 +49,7 @@ def require(batch: Batch, key: str, reason: str) -> Tensor:
 
 def is_vouched_for(batch: Batch) -> bool:
     """`points_per_cloud` promises valid clouds of that size. Nothing is then read back from the device."""
-    return isinstance(batch.get("points_per_cloud"), int)
+    return isinstance(batch.get("points_per_cloud"), int | torch.SymInt)
 
 
 def read_coord(batch: Batch) -> tuple[Tensor, Packing]:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .backend import use_kernels
 from .packing import Packing
+from .substitution import substitutable
 
 LARGEST_CLOUD_IN_REGISTERS = 16384
 DISTANCES_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 25}
@@ -37,6 +38,7 @@ class Neighbours:
         return use_kernels(source) and (self.edges is not None or not torch.is_grad_enabled())
 
 
+@substitutable
 def nearest_neighbours(query: Tensor, queries: Packing, coord: Tensor, packing: Packing, count: int) -> Tensor:
     """[Q, count] rows of `coord` [N, 3] nearest to each `query` [Q, 3] in the same cloud, nearest first.
 
@@ -46,6 +48,7 @@ def nearest_neighbours(query: Tensor, queries: Packing, coord: Tensor, packing: 
     return _search(query, queries, coord, packing, count, float("inf"), by_distance=True)
 
 
+@substitutable
 def ball_neighbours(
     query: Tensor, queries: Packing, coord: Tensor, packing: Packing, count: int, radius: float
 ) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .backend import at_least_float32
 from .neighbours import Neighbours
+from .substitution import substitutable
 
 
 def gather(source: Tensor, neighbours: Neighbours) -> Tensor:
@@ -34,6 +35,7 @@ class _Gather(torch.autograd.Function):
         return torch.ops.dm3d.collect(gradient.flatten(0, 1), None, None, edges, bounds), None, None, None
 
 
+@substitutable
 def blend(source: Tensor, neighbours: Neighbours, weight: Tensor) -> Tensor:
     """[T, C] the sum of the rows of `source` [S, C] that each row reads, under its `weight` [T, k]."""
     if weight.shape != neighbours.index.shape:

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from .backend import use_kernels
 from .packing import Packing
+from .substitution import substitutable
 
 
+@substitutable
 def farthest_points(coord: Tensor, packing: Packing, count: int) -> Tensor:
     """[B, count] rows of `coord` [N, 3], by farthest point sampling from each cloud's first point.
 

@@ -7,8 +7,10 @@ from torch import Tensor
 from .backend import at_least_float32, use_kernels
 from .packing import Packing
 from .scan_blocked import blocked_scan
+from .substitution import substitutable
 
 
+@substitutable
 def selective_scan(
     u: Tensor,  # [P, T, E] P paths, T rows, E channels
     raw_step: Tensor,  # [P, T, E]
