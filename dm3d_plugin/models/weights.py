@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,25 @@ class ModelCard:
     preprocessing: list[dict[str, Any]] = field(default_factory=list)
     class_names: list[str] = field(default_factory=list)
     category_names: list[str] = field(default_factory=list)
+    class_labels: list[int] = field(default_factory=list)  # each class's number in the files, if not 0, 1, 2, ...
+    up: str | None = "y"  # the axis that pointed up in training; None if that is unknown
+
+    @staticmethod
+    def from_config(config: Config) -> "ModelCard":
+        """From a whole config or a model's. The `preprocessing` is the validation split's `transform` list."""
+        model, data = dict(config.get("model", config)), config.get("data", {})
+        split = data.get("val") or data.get("train") or {}
+        names, categories, labels = (list(data.get(key, ())) for key in ("names", "category_names", "labels"))
+        card = ModelCard(model, list(split.get("transform") or ()), names, categories, labels)
+        card.up = data.get("up", "y" if card.is_for_objects else "z")
+        return card
+
+    @property
+    def is_for_objects(self) -> bool:
+        """Whether the model takes single objects, rather than scenes in metres."""
+        return self.model.get("type") in ("DM3DClassifier", "DM3DPartSegmentor", "DefaultClassifier") or (
+            self.model.get("backbone", {}).get("type") == "DM3D-v1m1"
+        )
 
 
 @dataclass
@@ -132,13 +151,14 @@ def load(
 ) -> nn.Module:
     """Open a trained model, in evaluation mode, with its `ModelCard` as `.card`.
 
-    A `model.safetensors` needs nothing else. Pointcept's `.pth` needs `config`, the model's config. For a classifier
-    of the authors', keywords such as `num_patches=` give what its tensors do not show.
+    A `model.safetensors` needs nothing else. Pointcept's `.pth` needs `config`: the run's, or only its model's. For a
+    classifier of the authors', keywords such as `num_patches=` give what its tensors do not show.
     """
     path = Path(path)
     state, card, from_authors = _read(path)
     if config is not None:
-        card = ModelCard(**(asdict(card) if card else {}) | {"model": dict(config.get("model", config))})
+        described = ModelCard.from_config(config)
+        card = replace(card, model=described.model) if card else described
     elif from_authors:
         try:
             card = ModelCard(authors.classifier_config(state))

@@ -42,6 +42,9 @@ class Cloud:
             source=self.source,
         )
 
+    def has_field(self, name: str) -> bool:
+        return self._spelling(name) is not None
+
     def field(self, name: str | int) -> np.ndarray:
         """[N] values of a field, by name in any case, or by column number: 1 is the first, and -1 the last."""
         name, columns = str(name), list(self.fields.values())

@@ -1,0 +1,128 @@
+"""From a file or an array to a model's input, by the preprocessing that its weights record."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..data import batch, files
+from ..data.batch import Batch, select_points, to_device
+from ..data.samples import AXES, as_sample, thinned, turned
+from ..data.transforms import Configs, feature_keys, prepare_batch, preprocess, split_cacheable
+from ..errors import InputError
+from ..models.weights import ModelCard
+
+Source = str | os.PathLike[str] | np.ndarray | torch.Tensor | files.Cloud
+
+UNIT_SPHERE = {"type": "DM3DUnitSphere"}
+USUAL_POINTS = 1024
+SCANOBJECTNN_CLASSES, SCANOBJECTNN_POINTS = 15, 2048
+USUAL_REACH = (0.3, 3.0)  # of an object's farthest coordinate, in data sets that come normalised
+
+
+def card_of(model: nn.Module) -> ModelCard:
+    card = getattr(model, "card", None)
+    if not isinstance(card, ModelCard):
+        raise InputError("The model does not say how its input is prepared. Open it with dm3d_plugin.load.")
+    return card
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def is_classifier(model: nn.Module) -> bool:
+    return "Classifier" in card_of(model).model["type"]
+
+
+def open_cloud(source: Source) -> files.Cloud:
+    if isinstance(source, files.Cloud):
+        return source
+    if isinstance(source, str | os.PathLike):
+        return files.read_cloud(source)
+    try:
+        cloud = files.cloud_from_array(source.numpy(force=True) if isinstance(source, torch.Tensor) else source)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"This is not a cloud: {error}.") from error
+    if not cloud.finite.any():
+        raise InputError(f"None of the array's {len(cloud):,} points has finite coordinates.")
+    return cloud
+
+
+def check_up(card: ModelCard, up: str | None) -> None:
+    if up is not None and up not in AXES:
+        raise InputError(f"The up axis is x, y or z, not {up!r}.")
+    if up is not None and card.up is None:
+        raise InputError(
+            "These weights do not record which axis was up in their training files, so nothing can be turned to match. "
+            "Leave the up axis out and give files that stand as those did, or train with --options folder.up=AXIS."
+        )
+
+
+def preprocessing_of(model: nn.Module) -> Configs:
+    """The card's steps. Weights that record none, as the authors' do not, get those of the usual benchmarks."""
+    card = card_of(model)
+    if card.preprocessing:
+        return card.preprocessing
+    if not card.is_for_objects or card.model["backbone"].get("in_channels", 3) != 3:
+        raise InputError("These weights do not say which features they read. Give the config they were trained with.")
+    if not is_classifier(model):
+        return [UNIT_SPHERE]
+    is_scanobjectnn = card.model.get("head", card.model).get("num_classes") == SCANOBJECTNN_CLASSES
+    count = SCANOBJECTNN_POINTS if is_scanobjectnn else USUAL_POINTS
+    return [UNIT_SPHERE, {"type": "DM3DFarthestPoints", "count": count}]
+
+
+def upright_sample(model: nn.Module, points: files.Cloud, up: str | None) -> batch.Cloud:
+    """The arrays that the model needs of finite points whose axis `up` points up, turned as in training."""
+    card = card_of(model)
+    check_up(card, up)
+    sample = as_sample(points, feature_keys(preprocessing_of(model)))
+    return {key: turned(value, up, card.up) if key in ("coord", "normal") else value for key, value in sample.items()}
+
+
+def object_points(cloud: files.Cloud) -> files.Cloud:
+    """The finite points or a mesh's samples, thinned so that the model's work is bounded."""
+    return thinned(files.model_points(cloud))
+
+
+def object_batch(model: nn.Module, samples: Sequence[batch.Cloud]) -> tuple[Batch, list[np.ndarray]]:
+    """A batch on the model's device, and for each of its clouds the rows of the sample that it holds."""
+    device = device_of(model)
+    leading, rest = split_cacheable(preprocessing_of(model))
+    # The rows ride along as labels, which every transform keeps beside their points.
+    clouds = [{**sample, "segment": np.arange(len(sample["coord"]))} for sample in samples]
+    if UNIT_SPHERE not in leading:
+        clouds = [_within_reach(cloud) for cloud in clouds]
+    clouds = preprocess(clouds, leading, device)
+    if is_classifier(model):
+        count = next((step["count"] for step in reversed(leading) if step["type"] == "DM3DFarthestPoints"), 0)
+        clouds = [_repeated(cloud, count) for cloud in clouds]
+    joined = prepare_batch(clouds, rest, device)
+    rows = np.split(joined.pop("segment").numpy(), joined["offset"][:-1].numpy())
+    return to_device(joined, device), rows
+
+
+def _within_reach(cloud: batch.Cloud) -> batch.Cloud:
+    """A model that was trained on clouds as they were stored, about the unit sphere, can take no other size."""
+    if USUAL_REACH[0] <= np.abs(cloud["coord"]).max() <= USUAL_REACH[1]:
+        return cloud
+    return preprocess([cloud], [UNIT_SPHERE], torch.device("cpu"))[0]
+
+
+def _repeated(cloud: batch.Cloud, count: int) -> dict[str, Any]:
+    """A sparse cloud with its points repeated, so that a patch covers as much of it as in training."""
+    size = len(cloud["coord"])
+    return cloud if size >= count else select_points(cloud, np.arange(count) * size // count)
+
+
+def model_input(model: nn.Module, source: Source, up: str | None = None) -> Batch:
+    """One object as a batch on the model's device, without the `cls_token` that a part segmenter also needs.
+
+    `up` names the source's up axis, where it is not the model's. For a segmenter, the batch may hold up to
+    `OBJECT_POINTS` points.
+    """
+    return object_batch(model, [upright_sample(model, object_points(open_cloud(source)), up)])[0]
