@@ -169,7 +169,10 @@ def load(
     if backbone:
         card.model["backbone"] = {**card.model["backbone"], **backbone}
     # Losses hold no weights, and may need Pointcept: an opened model reports plain cross-entropy.
-    model = build_model({key: value for key, value in card.model.items() if key != "criteria"})
+    described_model = {key: value for key, value in card.model.items() if key != "criteria"}
+    if described_model.get("type") == "DefaultSegmentorV2":  # ours has its arguments and keys, and needs no Pointcept
+        described_model["type"] = "DM3DSegmentor"
+    model = build_model(described_model)
     _fill(model, state, path, partial=False)
     model.card = card
     return model.to(device).eval()

@@ -3,6 +3,8 @@
 from .backend import describe_backend, use_backend
 from .convolution import sequence_conv
 from .gating import cross_gate, gate_paths
+from .grid import GRID_ORDERS, Grid, build_grids
+from .grid_convolution import grid_conv
 from .neighbours import Neighbours, ball_neighbours, nearest_neighbours
 from .ordering import CURVES, curve_order
 from .packing import Packing
@@ -13,10 +15,13 @@ from .scan import selective_scan
 
 __all__ = [
     "CURVES",
+    "GRID_ORDERS",
+    "Grid",
     "Neighbours",
     "Packing",
     "ball_neighbours",
     "blend",
+    "build_grids",
     "cross_gate",
     "curve_order",
     "describe_backend",
@@ -24,6 +29,7 @@ __all__ = [
     "farthest_points",
     "gate_paths",
     "gather",
+    "grid_conv",
     "nearest_neighbours",
     "selective_scan",
     "sequence_conv",

@@ -1,0 +1,51 @@
+"""The task model for scenes."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from ..errors import InputError
+from .inputs import Batch
+from .registry import Config, register
+from .tasks import TaskModel
+
+
+@register()
+class DM3DSegmentor(TaskModel):
+    """Gives `seg_logits` [N, classes]; the labels are `segment` [N].
+
+    It has the arguments and the state-dict keys of Pointcept's DefaultSegmentorV2. A `head` replaces its linear layer.
+    """
+
+    label_key, logits_key = "segment", "seg_logits"
+
+    def __init__(
+        self,
+        backbone: Config,
+        num_classes: int | None = None,
+        backbone_out_channels: int | None = None,  # may be left out if the backbone has `out_channels`
+        head: Config | None = None,
+        criteria: Sequence[Config] | None = None,
+        freeze_backbone: bool = False,
+    ) -> None:
+        super().__init__(backbone, criteria)
+        width = getattr(self.backbone, "out_channels", backbone_out_channels)
+        if backbone_out_channels not in (None, width):
+            raise InputError(f"backbone_out_channels is {backbone_out_channels}, but the backbone gives {width}.")
+        if head is not None:
+            self.seg_head = self.build_head(head)
+        elif num_classes and width:
+            self.seg_head = nn.Linear(width, num_classes)
+        else:
+            raise InputError("DM3DSegmentor needs num_classes and backbone_out_channels, or else a head.")
+        self.freeze_backbone = freeze_backbone
+        if freeze_backbone:
+            self.backbone.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> "DM3DSegmentor":
+        super().train(mode)
+        self.backbone.train(mode and not self.freeze_backbone)
+        return self
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.outputs(self.seg_head(self.features(batch)), batch)
