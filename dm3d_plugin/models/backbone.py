@@ -74,7 +74,7 @@ class ObjectBackbone(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         points = seen = Clouds.from_batch(batch, self.in_channels)
-        if self.num_points and points.packing.common_size != self.num_points:
+        if self.num_points and not points.packing.has_size(self.num_points):
             seen = points.take(ops.evenly_spaced(points.packing, self.num_points))
         levels = self.decoder.levels if self.decoder else ()
         sampled = ops.farthest_points(seen.coord, seen.packing, max([self.num_patches, *levels]))

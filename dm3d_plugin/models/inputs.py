@@ -30,7 +30,7 @@ class Clouds:
         feat = require(batch, "feat", f"This model reads {wanted} features beside xyz")
         if feat.ndim != 2 or feat.shape[1] not in (wanted, in_channels):
             raise InputError(f"`feat` is {tuple(feat.shape)}, but this model reads xyz and {wanted} more features.")
-        packing.check("feat", len(feat))
+        packing.check("feat", feat.shape[0])
         if not is_vouched_for(batch):
             check_finite(feat, "features", packing)
         return Clouds(coord, feat[:, -wanted:].to(coord.dtype), packing)
@@ -59,10 +59,10 @@ def read_coord(batch: Batch) -> tuple[Tensor, Packing]:
         raise InputError(f"`coord` must be [N, 3] and `offset` integers [B], not {shapes}.")
     if is_vouched_for(batch):
         packing = Packing.uniform(len(offset), batch["points_per_cloud"], coord.device)
-        packing.check("coord", len(coord))
+        packing.check("coord", coord.shape[0])
     else:
         packing = Packing.from_offset(offset.to(coord.device))
-        packing.check("coord", len(coord))
+        packing.check("coord", coord.shape[0])
         check_finite(coord, "coordinates", packing)
     return at_least_float32(coord), packing
 

@@ -91,7 +91,7 @@ class DM3DPartSegmentor(TaskModel):
         outputs = self.outputs(logits, batch)
         if self.category_parts and not self.training:
             category = require(batch, "cls_token", "The parts depend on each shape's category").flatten()
-            rows = torch.arange(len(logits), device=logits.device)
+            rows = torch.arange(logits.shape[0], device=logits.device)
             cloud = (rows[:, None] >= batch["offset"].to(logits.device)).sum(1)
             outputs[self.logits_key] = logits.masked_fill(~self.owns_part[category[cloud]], MASKED_LOGIT)
         return outputs

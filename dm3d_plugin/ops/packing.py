@@ -59,6 +59,10 @@ class Packing:
             return self.offset - self.common_size
         return torch.nn.functional.pad(self.offset[:-1], (1, 0))
 
+    def has_size(self, size: int) -> bool:
+        """Whether every cloud is known to have `size` rows. In export, the size is a symbol, and is not known."""
+        return isinstance(self.common_size, int) and self.common_size == size
+
     def dense(self, rows: Tensor) -> Sequence[Tensor]:
         """View `rows` [T, ...] as dense batches [b, size, ...]: one for equal sizes, or else one a cloud."""
         if self.common_size:
