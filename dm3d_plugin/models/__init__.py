@@ -1,6 +1,6 @@
 """The layers, backbones, heads and task models, as plain torch modules. Importing this fills `MODELS`."""
 
-from . import backbone, heads, scene_backbone, segmentor, tasks  # noqa: F401
+from . import autoencoder, backbone, heads, scene_backbone, segmentor, tasks  # noqa: F401
 from .acceleration import accelerate
 from .block import DeformableMambaBlock
 from .geometry import Geometry

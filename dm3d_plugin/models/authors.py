@@ -12,6 +12,8 @@ _PREFIXES = re.compile(r"^(module\.|MAE_encoder\.|base_model\.)+")
 _OUTSIDE_BLOCKS = {
     "cls_token": "backbone.class_token",
     "cls_pos": "backbone.class_position",
+    "cls_token_pt": "backbone.class_token",  # in Mamba3D's pre-training
+    "cls_pos_pt": "backbone.class_position",
     "encoder.first_conv.3": "backbone.embedding.point",
     "encoder.first_conv": "backbone.embedding.lift",
     "encoder.second_conv.0": "backbone.embedding.join",
@@ -89,13 +91,16 @@ def rearrange(name: str, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def convert_state(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def convert_state(state: Mapping[str, Tensor], keep_others: bool = False) -> dict[str, Tensor]:
+    """With `keep_others`, tensors that we have no use for stay in, under their own names."""
     converted = {}
     for key, tensor in state.items():
         if name := rename(key):
             tensor = rearrange(name, tensor.float() if tensor.is_floating_point() else tensor)
             is_sigma = name.endswith("log_sigma")
             converted[name] = tensor.reshape(()).abs().clamp(min=_SMALLEST_SIGMA).log() if is_sigma else tensor
+        elif keep_others:
+            converted[_PREFIXES.sub("", key)] = tensor
     return converted
 
 

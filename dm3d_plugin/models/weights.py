@@ -18,6 +18,7 @@ from . import authors
 from .registry import Config, build_model
 
 FORMAT_VERSION = 1
+LEAST_SHARE = 0.01  # of the parameters, for a file to start from. Point-MAE's fills about 6% of our classifier.
 
 
 @dataclass
@@ -54,9 +55,10 @@ class LoadReport:
     loaded: list[str]
     left_random: list[str]  # the model's, which the file lacks or holds in another shape
     unused: list[str]  # the file's
+    share: float  # of the model's parameters, that was loaded
 
     def __str__(self) -> str:
-        lines = [f"Loaded {len(self.loaded)} tensors: {_summary(self.loaded)}."]
+        lines = [f"Loaded {len(self.loaded)} tensors, {self.share:.1%} of the parameters: {_summary(self.loaded)}."]
         if self.left_random:
             lines.append(f"{len(self.left_random)} stay random: {_summary(self.left_random)}.")
         if self.unused:
@@ -64,7 +66,7 @@ class LoadReport:
         return "\n".join(lines)
 
 
-def _summary(names: list[str], most: int = 12) -> str:
+def _summary(names: list[str], most: int = 24) -> str:
     modules = (re.sub(r"\.\d+(?=\.|$)", "", name.rpartition(".")[0] or name) for name in names)
     groups = list(dict.fromkeys(".".join(module.split(".")[:4]) for module in modules))
     return ", ".join(groups[:most]) + (", ..." if len(groups) > most else "")
@@ -113,7 +115,7 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], ModelCard | None]:
         raise InputError(f"Cannot read {path}: it is damaged or truncated ({error}).") from error
 
 
-def _read(path: Path) -> tuple[dict[str, Tensor], ModelCard | None, bool]:
+def _read(path: Path, partial: bool = False) -> tuple[dict[str, Tensor], ModelCard | None, bool]:
     """The tensors under our names, the card if there is one, and whether the names were the authors'."""
     if not path.is_file():
         raise InputError(f"There is no weights file at {path}.")
@@ -122,19 +124,25 @@ def _read(path: Path) -> tuple[dict[str, Tensor], ModelCard | None, bool]:
     checkpoint = read_checkpoint(path)
     state = next((checkpoint[key] for key in ("base_model", "state_dict") if key in checkpoint), checkpoint)
     state = {name.removeprefix("module."): tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
-    return (authors.convert_state(state), None, True) if authors.is_authors_state(state) else (state, None, False)
+    if authors.is_authors_state(state):
+        return authors.convert_state(state, keep_others=partial), None, True
+    return state, None, False
 
 
 def _fill(model: nn.Module, state: Mapping[str, Tensor], path: Path, partial: bool) -> LoadReport:
     own = model.state_dict()
     fitting = {name: tensor for name, tensor in state.items() if name in own and own[name].shape == tensor.shape}
-    report = LoadReport(
-        list(fitting), [name for name in own if name not in fitting], [name for name in state if name not in fitting]
-    )
-    if not fitting.keys() & dict(model.named_parameters()).keys():
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    loaded = sum(size for name, size in sizes.items() if name in fitting)
+    left_random, unused = ([name for name in each if name not in fitting] for each in (own, state))
+    report = LoadReport(list(fitting), left_random, unused, loaded / sum(sizes.values()))
+    if not loaded:
         raise InputError(f"{path} does not match the model: none of its {len(state)} tensors fits.")
-    if not partial and (report.left_random or report.unused):
-        name = (report.left_random or report.unused)[0]
+    # A new head is what fine-tuning is for, but a backbone of other sizes is the wrong file.
+    clashing = [name for name in unused if name in sizes and "head" not in name.partition(".")[0]]
+    is_other_model = report.share < LEAST_SHARE or sum(sizes[name] for name in clashing) > loaded
+    if is_other_model or (not partial and (left_random or unused)):
+        name = (clashing or left_random or unused)[0]
         theirs, ours = (tuple(each[name].shape) if name in each else "absent" for each in (state, own))
         raise InputError(f"{path} does not match the model: {name} is {theirs} in the file and {ours} in the model.")
     model.load_state_dict(fitting, strict=False)
@@ -143,7 +151,7 @@ def _fill(model: nn.Module, state: Mapping[str, Tensor], path: Path, partial: bo
 
 def load_weights(model: nn.Module, path: str | Path, partial: bool = False) -> LoadReport:
     """Fill `model` from any file that `load` opens. With `partial`, tensors that the file lacks stay as they are."""
-    return _fill(_unwrapped(model), _read(Path(path))[0], Path(path), partial)
+    return _fill(_unwrapped(model), _read(Path(path), partial)[0], Path(path), partial)
 
 
 def load(
