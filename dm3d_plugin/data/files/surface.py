@@ -15,10 +15,7 @@ def model_points(cloud: Cloud, mesh_samples: int = 10_000, seed: int = 0) -> Clo
     """
     if cloud.faces is None:
         return _finite_points(cloud)
-    a, b, c = (cloud.coord[corner] for corner in cloud.faces.T)
-    with np.errstate(invalid="ignore"):
-        face_normal = np.cross(b - a, c - a)
-    area = np.nan_to_num(np.linalg.norm(face_normal, axis=1), posinf=0)
+    face_normal, area = _measure(cloud.coord, cloud.faces)
     if not area.any():
         return _finite_points(cloud)
 
@@ -40,6 +37,18 @@ def model_points(cloud: Cloud, mesh_samples: int = 10_000, seed: int = 0) -> Clo
         color=None if cloud.color is None else np.rint(blend(cloud.color)).astype(np.uint8),
         normal=(normal / np.linalg.norm(normal, axis=1, keepdims=True)).astype(np.float32),
     )
+
+
+def surface_area(cloud: Cloud) -> float:
+    return 0.0 if cloud.faces is None else float(_measure(cloud.coord, cloud.faces)[1].sum())
+
+
+def _measure(coord: np.ndarray, faces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each triangle's normal, of any length, and its area, which is 0 if a corner has no position."""
+    a, b, c = (coord[corner] for corner in faces.T)
+    with np.errstate(invalid="ignore"):
+        normal = np.cross(b - a, c - a)
+    return normal, np.nan_to_num(np.linalg.norm(normal, axis=1), posinf=0) / 2
 
 
 def _finite_points(cloud: Cloud) -> Cloud:
