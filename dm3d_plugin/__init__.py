@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .models import accelerate, build_model, load
+    from .prediction import predict
 
 __version__ = "0.1.0"
-__all__ = ["accelerate", "build_model", "load"]
+__all__ = ["accelerate", "build_model", "load", "predict"]
 
 # Resolved on first use, so that `dm3d --help` does not wait for torch.
-_HOMES = {"accelerate": ".models", "build_model": ".models", "load": ".models"}
+_HOMES = {"accelerate": ".models", "build_model": ".models", "load": ".models", "predict": ".prediction"}
 
 
 def __getattr__(name: str) -> Any:

@@ -6,9 +6,11 @@ import numpy as np
 
 from ..errors import InputError
 from . import batch, files
+from .files.surface import surface_area
 
 AXES = ("x", "y", "z")
 OBJECT_POINTS = 16_384  # The most that a model sees of one object. Its tokens are made from far fewer.
+SAMPLES_PER_CELL, MOST_SAMPLES = 2, 20_000_000  # of a scene that is a mesh
 FEATURES = {
     "color": "colour (red, green and blue)",
     "normal": "normal (nx, ny and nz)",
@@ -16,11 +18,28 @@ FEATURES = {
 }
 
 
-def thinned(points: files.Cloud, most: int = OBJECT_POINTS) -> files.Cloud:
-    """At most `most` points, in order. They are drawn with a fixed seed: even steps would echo a scanner's rows."""
-    if len(points) <= most:
+def object_points(cloud: files.Cloud) -> files.Cloud:
+    """The finite points or a mesh's samples, at most `OBJECT_POINTS` and in order.
+
+    They are drawn with a fixed seed: even steps would echo a scanner's rows.
+    """
+    points = files.model_points(cloud)
+    if len(points) <= OBJECT_POINTS:
         return points
-    return points.take(np.sort(np.random.default_rng(0).choice(len(points), most, replace=False)))
+    return points.take(np.sort(np.random.default_rng(0).choice(len(points), OBJECT_POINTS, replace=False)))
+
+
+def scene_points(cloud: files.Cloud, grid_size: float) -> files.Cloud:
+    """The finite points, or samples of a mesh that leave few of the grid's cells on its surface empty."""
+    if cloud.faces is None:
+        return files.model_points(cloud)
+    samples = SAMPLES_PER_CELL * surface_area(cloud) / grid_size**2
+    if samples > MOST_SAMPLES:
+        raise InputError(
+            f"{cloud.source or 'The mesh'}: its surface takes {samples:,.0f} samples at the model's grid of "
+            f"{grid_size:g}, and the limit is {MOST_SAMPLES:,}. Is it in metres? If so, split it."
+        )
+    return files.model_points(cloud, max(len(cloud), int(samples)))
 
 
 def feature(points: files.Cloud, key: str) -> np.ndarray | None:
@@ -55,3 +74,7 @@ def turned(vectors: np.ndarray, up: str | None, new_up: str | None) -> np.ndarra
     result = vectors.copy()
     result[:, new], result[:, old] = vectors[:, old], -vectors[:, new]
     return result
+
+
+def turned_sample(sample: batch.Cloud, up: str | None, new_up: str | None) -> batch.Cloud:
+    return {key: turned(value, up, new_up) if key in ("coord", "normal") else value for key, value in sample.items()}

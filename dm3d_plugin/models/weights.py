@@ -149,9 +149,26 @@ def _fill(model: nn.Module, state: Mapping[str, Tensor], path: Path, partial: bo
     return report
 
 
-def load_weights(model: nn.Module, path: str | Path, partial: bool = False) -> LoadReport:
-    """Fill `model` from any file that `load` opens. With `partial`, tensors that the file lacks stay as they are."""
-    return _fill(_unwrapped(model), _read(Path(path), partial)[0], Path(path), partial)
+def load_weights(model: nn.Module, path: str | Path, partial: bool = False, new_head: bool = False) -> LoadReport:
+    """Fill `model` from any file that `load` opens.
+
+    With `partial`, tensors that the file lacks stay as they are, and with `new_head` the head's do too.
+    """
+    state = _read(Path(path), partial)[0]
+    if new_head:
+        state = {name: tensor for name, tensor in state.items() if not name.startswith(("head.", "seg_head."))}
+    return _fill(_unwrapped(model), state, Path(path), partial)
+
+
+def read_card(path: str | Path) -> ModelCard | None:
+    """What a weights file says of its model, if anything. Foreign backbones are taken to have the paper's sizes."""
+    state, card, from_authors = _read(Path(path))
+    if not from_authors:
+        return card
+    try:
+        return ModelCard(authors.classifier_config(state))
+    except InputError:
+        return ModelCard({"backbone": {"type": "DM3D-v1m1"}})
 
 
 def load(

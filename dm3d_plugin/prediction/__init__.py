@@ -1,5 +1,7 @@
 """Using a trained model on users' files."""
 
 from .inputs import model_input
+from .predictor import Predictor, predict
+from .results import Classification, Prediction, Segmentation
 
-__all__ = ["model_input"]
+__all__ = ["Classification", "Prediction", "Predictor", "Segmentation", "model_input", "predict"]

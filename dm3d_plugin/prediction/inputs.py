@@ -10,7 +10,7 @@ from torch import nn
 
 from ..data import batch, files
 from ..data.batch import Batch, select_points, to_device
-from ..data.samples import AXES, as_sample, thinned, turned
+from ..data.samples import AXES, as_sample, object_points, turned_sample
 from ..data.transforms import Configs, feature_keys, prepare_batch, preprocess, split_cacheable
 from ..errors import InputError
 from ..models.weights import ModelCard
@@ -81,12 +81,7 @@ def upright_sample(model: nn.Module, points: files.Cloud, up: str | None) -> bat
     card = card_of(model)
     check_up(card, up)
     sample = as_sample(points, feature_keys(preprocessing_of(model)))
-    return {key: turned(value, up, card.up) if key in ("coord", "normal") else value for key, value in sample.items()}
-
-
-def object_points(cloud: files.Cloud) -> files.Cloud:
-    """The finite points or a mesh's samples, thinned so that the model's work is bounded."""
-    return thinned(files.model_points(cloud))
+    return turned_sample(sample, up or card.up, card.up if card.is_for_objects else "z")
 
 
 def object_batch(model: nn.Module, samples: Sequence[batch.Cloud]) -> tuple[Batch, list[np.ndarray]]:
