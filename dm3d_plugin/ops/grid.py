@@ -15,6 +15,7 @@ from torch import Tensor
 from ..errors import InputError
 from .ordering import BITS, CURVES, curve_index
 from .packing import Packing
+from .substitution import substitutable
 
 FINE_BITS = 8  # places are kept to 1/256 of a finest cell
 CLOUD_SHIFT = 3 * BITS  # a key is the cloud's number above the cell's index on a curve
@@ -57,6 +58,7 @@ class Grid:
     def _cloud_bits(self) -> Tensor:
         return self.keys & -(1 << CLOUD_SHIFT)
 
+    @substitutable
     def nearest(self, count: int) -> Tensor:
         """[T, count] rows of the adjacent cells with the nearest places, nearest first and padded with the cell."""
         is_empty, own = self.adjacent == len(self.keys), self.adjacent[:, 13:14]
