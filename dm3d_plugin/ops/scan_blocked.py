@@ -12,8 +12,8 @@ from torch import Tensor
 
 from .packing import Packing
 
-STATES_A_BLOCK = {"cpu": 1 << 19, "cuda": 1 << 26}
-FEWEST_STEPS, MOST_STEPS = 16, 256
+STATES_A_BLOCK = {"cpu": 1 << 18, "cuda": 1 << 26}
+FEWEST_STEPS, MOST_STEPS = 10, 256
 FORGET = 1e30  # a step so long that nothing of the state is left
 
 
@@ -29,65 +29,45 @@ def blocked_scan(
         step = step.index_fill(1, packing.starts, FORGET)
     paths, rows, channels = u.shape
     sequences = [each.reshape(paths * lanes, rows // lanes, -1) for each in (step, drive, *bc.chunk(2, 2))]
-    y = _Recurrence.apply(*sequences, A.mT.repeat_interleave(lanes, 0))
+    y = _Recurrence.apply(*sequences, A.mT.contiguous().repeat_interleave(lanes, 0))
     return torch.addcmul(y.view(paths, rows, channels), skip[:, None], u)
 
 
-class _Workspace:
-    """The buffers that all blocks of a group of lanes reuse, with time first."""
+class _Blocks:
+    """Cuts S lanes into groups of G and their time into blocks of K steps, and holds the buffers that all reuse."""
 
-    def __init__(self, A: Tensor, steps: int) -> None:
-        self.A = A  # [S, N, E]
-        self.decay, self.adjoint = A.new_empty(2, steps, *A.shape)
-        self.state = A.new_empty(steps + 1, *A.shape)
-        self.decays, self.adjoints, self.states = self.decay.unbind(), self.adjoint.unbind(), self.state.unbind()
+    def __init__(self, A: Tensor, length: int) -> None:
+        lane_steps = STATES_A_BLOCK.get(A.device.type, 1 << 22) // A[0].numel()
+        self.lanes = max(size for size in range(1, max(1, lane_steps // FEWEST_STEPS) + 1) if len(A) % size == 0)
+        most_steps = min(max(lane_steps // self.lanes, FEWEST_STEPS), MOST_STEPS)
+        self.length, self.count = length, -(-length // most_steps)
+        self.steps = -(-length // self.count)
+        self.decay, self.adjoint = A.new_empty(2, self.steps, self.lanes, *A.shape[1:])
+        history = A.new_empty(self.steps + 1, self.lanes, *A.shape[1:])
+        self.before, self.state = history[:-1], history[1:]  # [K, G, N, E] the states before and after each step
+        self.decays, self.adjoints, self.states = self.decay.unbind(), self.adjoint.unbind(), history.unbind()
 
-    def advance(self, first: Tensor, step: Tensor, drive: Tensor, b: Tensor) -> Tensor:
-        """[K, S, N, E] the states after each of K steps from the state `first`."""
-        steps = len(step)
+    def cut(self, x: Tensor) -> Tensor:
+        """[blocks, K, G, 1, width] from a group's `x` [G, length, width]. Steps of zero pad the end."""
+        padded = F.pad(x.transpose(0, 1), (0, 0, 0, 0, 0, self.count * self.steps - self.length))
+        return padded.contiguous().view(self.count, self.steps, self.lanes, 1, -1)
+
+    def join(self, x: Tensor) -> Tensor:
+        return x.view(-1, self.lanes, x.shape[-1])[: self.length].transpose(0, 1)
+
+    def advance(self, first: Tensor, A: Tensor, step: Tensor, drive: Tensor, b: Tensor) -> None:
         self.states[0].copy_(first)
-        torch.mul(step[:, :, None], self.A, out=self.decay[:steps]).exp_()
-        state = torch.mul(drive[:, :, None], b[..., None], out=self.state[1 : steps + 1])
-        for t in range(steps):
-            self.states[t + 1].addcmul_(self.decays[t], self.states[t])
-        return state
+        torch.mul(step, A, out=self.decay).exp_()
+        torch.mul(drive, b.mT, out=self.state)
+        for decay, before, state in zip(self.decays, self.states, self.states[1:], strict=False):
+            state.addcmul_(decay, before)
 
-    def retreat(self, later: Tensor, dy: Tensor, c: Tensor) -> Tensor:
-        """[K, S, N, E] the gradients of the states of the last `advance`; `later` is what the next block sends."""
-        steps = len(dy)
-        adjoint = torch.mul(dy[:, :, None], c[..., None], out=self.adjoint[:steps])
-        self.adjoints[steps - 1].add_(later)
-        for t in range(steps - 1, 0, -1):
+    def retreat(self, later: Tensor, dy: Tensor, c: Tensor) -> None:
+        """The gradients of the states of the last `advance`; `later` is what the next block sends back."""
+        torch.mul(dy, c.mT, out=self.adjoint)
+        self.adjoints[-1].add_(later)
+        for t in range(self.steps - 1, 0, -1):
             self.adjoints[t - 1].addcmul_(self.decays[t], self.adjoints[t])
-        return adjoint
-
-
-def _plan(A: Tensor, length: int) -> tuple[list[slice], list[slice], int]:
-    """Groups of lanes, blocks of time, and the steps in a block."""
-    lane_steps = STATES_A_BLOCK.get(A.device.type, 1 << 22) // A[0].numel()
-    groups = -(-len(A) // max(1, lane_steps // FEWEST_STEPS))
-    lanes = -(-len(A) // groups)
-    steps = min(max(lane_steps // lanes, FEWEST_STEPS), MOST_STEPS)
-    steps = -(-length // max(1, length // steps))
-    return (
-        [slice(first, first + lanes) for first in range(0, len(A), lanes)],
-        [slice(first, first + steps) for first in range(0, length, steps)],
-        steps,
-    )
-
-
-def _time_first(tensors: tuple[Tensor, ...], lanes: slice, block: slice) -> list[Tensor]:
-    return [each[lanes, block].transpose(0, 1).contiguous() for each in tensors]
-
-
-def _over_states(weights: Tensor, states: Tensor) -> Tensor:
-    """[S, K, E] from `weights` [K, S, N] and `states` [K, S, N, E]."""
-    return (weights[:, :, None] @ states)[:, :, 0].transpose(0, 1)
-
-
-def _over_channels(weights: Tensor, states: Tensor) -> Tensor:
-    """[S, K, N] from `weights` [K, S, E] and `states` [K, S, N, E]."""
-    return (weights[:, :, None] @ states.mT)[:, :, 0].transpose(0, 1)
 
 
 class _Recurrence(torch.autograd.Function):
@@ -95,38 +75,43 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, step: Tensor, drive: Tensor, b: Tensor, c: Tensor, A: Tensor) -> Tensor:
-        groups, blocks, steps = _plan(A, step.shape[1])
-        y = torch.empty_like(drive)
-        firsts = A.new_empty(len(blocks) if any(ctx.needs_input_grad) else 0, *A.shape)
-        for lanes in groups:
-            work, first = _Workspace(A[lanes], steps), torch.zeros_like(A[lanes])
-            for number, block in enumerate(blocks):
-                if len(firsts):
-                    firsts[number, lanes] = first
-                step_k, drive_k, b_k, c_k = _time_first((step, drive, b, c), lanes, block)
-                states = work.advance(first, step_k, drive_k, b_k)
-                y[lanes, block], first = _over_states(c_k, states), states[-1]
+        blocks, y = _Blocks(A, step.shape[1]), torch.empty_like(drive)
+        firsts = A.new_empty(blocks.count if any(ctx.needs_input_grad) else 1, *A.shape)
+        for start in range(0, len(A), blocks.lanes):
+            group = slice(start, start + blocks.lanes)
+            inputs = [blocks.cut(each[group]) for each in (step, drive, b, c)]
+            outputs, rates, state = torch.empty_like(inputs[0]), A[group], torch.zeros_like(A[group])
+            for number, (step_k, drive_k, b_k, c_k, y_k) in enumerate(zip(*inputs, outputs, strict=True)):
+                blocks.advance(firsts[number % len(firsts), group].copy_(state), rates, step_k, drive_k, b_k)
+                torch.matmul(c_k, blocks.state, out=y_k)
+                state = blocks.states[-1]
+            y[group] = blocks.join(outputs)
         ctx.save_for_backward(step, drive, b, c, A, firsts)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, ...]:
-        step, drive, b, c, A, firsts = ctx.saved_tensors
-        groups, blocks, steps = _plan(A, step.shape[1])
-        dstep, ddrive, db, dc = (torch.empty_like(each) for each in (step, drive, b, c))
-        dA = torch.zeros_like(A)
-        for lanes in groups:
-            work, later = _Workspace(A[lanes], steps), torch.zeros_like(A[lanes])
-            for number, block in reversed(list(enumerate(blocks))):
-                step_k, drive_k, b_k, c_k, dy_k = _time_first((step, drive, b, c, dy), lanes, block)
-                dc[lanes, block] = _over_channels(dy_k, work.advance(firsts[number, lanes], step_k, drive_k, b_k))
-                adjoint = work.retreat(later, dy_k, c_k)
-                db[lanes, block], ddrive[lanes, block] = _over_channels(drive_k, adjoint), _over_states(b_k, adjoint)
-                adjoint.mul_(work.decay[: len(adjoint)])
-                later.copy_(adjoint[0])
-                dexponent = adjoint.mul_(work.state[: len(adjoint)])
-                scratch = work.decay[: len(adjoint)]
-                dA[lanes] += torch.mul(dexponent, step_k[:, :, None], out=scratch).sum(0)
-                dstep[lanes, block] = dexponent.mul_(work.A).sum(2).transpose(0, 1)
-        return dstep, ddrive, db, dc, dA
+        *sequences, A, firsts = ctx.saved_tensors
+        blocks, gradients, dA = _Blocks(A, dy.shape[1]), [torch.empty_like(x) for x in sequences], torch.empty_like(A)
+        for start in range(0, len(A), blocks.lanes):
+            group = slice(start, start + blocks.lanes)
+            inputs = [blocks.cut(each[group]) for each in (*sequences, dy)]
+            outputs, rates = [torch.empty_like(each) for each in inputs[:4]], A[group]
+            later, drates = torch.zeros_like(rates), torch.zeros_like(blocks.decay)
+            for first, step, drive, b, c, dy_k, dstep, ddrive, db, dc in reversed(
+                list(zip(firsts[:, group], *inputs, *outputs, strict=True))
+            ):
+                blocks.advance(first, rates, step, drive, b)
+                torch.matmul(dy_k, blocks.state.mT, out=dc)
+                blocks.retreat(later, dy_k, c)
+                torch.matmul(drive, blocks.adjoint.mT, out=db)
+                torch.matmul(b, blocks.adjoint, out=ddrive)
+                later.copy_(blocks.adjoint.mul_(blocks.decay)[0])
+                dexponent = blocks.adjoint.mul_(blocks.before)
+                drates.addcmul_(dexponent, step)
+                torch.sum(dexponent.mul_(rates), 2, keepdim=True, out=dstep)
+            for gradient, output in zip(gradients, outputs, strict=True):
+                gradient[group] = blocks.join(output)
+            dA[group] = drates.sum(0)
+        return *gradients, dA
