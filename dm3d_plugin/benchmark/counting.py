@@ -31,11 +31,16 @@ def _search(query: Tensor, queries: Packing, coord: Tensor, packing: Packing, *_
     return 3 * sum(asking * size for asking, size in zip(queries.sizes, packing.sizes, strict=True))
 
 
+def _grid_search(grid: ops.Grid, count: int) -> int:
+    return 3 * grid.adjacent.numel()
+
+
 FORMULAS: dict[Callable[..., Tensor], tuple[str, Callable[..., int]]] = {
     ops.selective_scan: ("scan", _scan),
     ops.farthest_points: ("sampling", _sampling),
     ops.nearest_neighbours: ("neighbours", _search),
     ops.ball_neighbours: ("neighbours", _search),
+    ops.Grid.nearest: ("neighbours", _grid_search),
 }
 
 

@@ -12,6 +12,7 @@ from ..data.readers.synthetic import SyntheticParts
 # Rooms are drawn in units of their voxels. At 2 cm, walls are at most 2 m high and furniture 40 to 120 cm across.
 WALL_HEIGHT, FURNITURE, ROUGHNESS = 100, (20, 60), 0.2
 SAMPLES_PER_VOXEL = 2.0
+ROOM_POINTS = {"cuda": 100_000, "cpu": 10_000}  # unless others are asked for
 
 
 @dataclass(frozen=True)

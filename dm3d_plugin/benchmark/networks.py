@@ -17,12 +17,11 @@ from ..training.optimization import OPTIMIZERS, build_optimizer, build_scheduler
 from ..training.step import AMP_DTYPES, TrainingStep
 from . import peers
 from .counting import count_macs
-from .inputs import Inputs
+from .inputs import ROOM_POINTS, Inputs
 from .measuring import Record, attempt, peak_memory, summarise, time_calls, time_once
 from .subjects import RUNTIME, Subject
 
 WARM_UP_CALLS = {"cuda": 8, "cpu": 2}  # Compilation and graph capture come first; the optimiser's state, on a CPU.
-ROOM_POINTS = {"cuda": 100_000, "cpu": 10_000}
 BATCHES_PER_EPOCH = 10**6
 
 
@@ -42,7 +41,7 @@ class Workload:
     @property
     def compiles(self) -> bool:
         """The config's "auto" compiles for long jobs on a GPU, and the benchmark stands for one."""
-        setting = self.subject.config.get("compile", "auto")
+        setting = self.subject.config.compile
         return self.device.type == "cuda" if setting == "auto" else setting
 
 
@@ -118,11 +117,10 @@ def _measure(work: Workload, prepare: Callable[[Workload], partial], budget: flo
 
 def _inference(work: Workload) -> partial:
     model = work.subject.build().to(work.device).eval()
-    if work.dtype != torch.float32:
-        peers.halve_sparse_convolutions(model)
     batch = to_device(work.inputs.batch(work.points, work.batch_size, labelled=False), work.device)
     infer = accelerate(model, dtype=work.dtype, compile=work.compiles)
-    if not work.subject.config.get("cuda_graphs", True):
+    peers.prepare_sparse_inference(model, work.dtype)
+    if not work.subject.config.cuda_graphs:
         infer.graphs = None
     return partial(infer, batch)
 
@@ -140,6 +138,8 @@ def _training(work: Workload) -> partial:
         if step["type"] == "DM3DResample":
             step["count"] = work.points
     model = work.subject.build().to(work.device).train()
+    if work.device.type == "cpu" and not torch.cuda.is_available() and peers.sparse_convolutions(model):
+        raise InputError("spconv's backward pass needs CUDA, even in its CPU build")
     optimizer = build_optimizer(config, model)
     scheduler = build_scheduler(config, optimizer, BATCHES_PER_EPOCH)
     batch = work.inputs.batch(work.points, work.batch_size, labelled=True)

@@ -13,6 +13,7 @@ from .. import ops
 from ..errors import InputError
 from ..ops import Neighbours, Packing
 from ..ops.scan import selective_scan_reference
+from .inputs import ROOM_POINTS, Inputs
 from .measuring import Call, Record, attempt, peak_memory, summarise, time_calls, time_once, time_replays
 
 PATHS, STATES, CHANNELS, INNER, TOKENS = 3, 16, 384, 768, 129
@@ -135,6 +136,16 @@ def _blending(data: Data) -> Prepared:
     return _call(ops.blend, data.features(CHANNELS), data.neighbours(), data.weights(data.packing.rows, 4))
 
 
+def _grids(data: Data) -> Prepared:
+    coord = Inputs("rooms", 0.02, 0, 1).batch(data.packing.common_size, data.packing.count, labelled=False)["coord"]
+    return _call(ops.build_grids, coord.to(data.device), data.packing, 0.02, range(5))
+
+
+def _grid_convolution(data: Data) -> Prepared:
+    finest = _grids(data)[0]()[0]
+    return _call(ops.grid_conv, data.values(len(finest.keys), 64), data.values(27, 64, 64), finest.adjacent)
+
+
 @dataclass(frozen=True)
 class Case:
     operator: str
@@ -150,9 +161,9 @@ class Case:
 
 
 def cases(device: torch.device) -> list[Case]:
-    """Apart from the scan's and the sampling's, the shapes are those of the ModelNet40 classifier."""
+    """Apart from the scan's and the sampling's, the shapes are those of the ModelNet40 classifier or a room."""
     clouds = CLOUDS[device.type]
-    points, tokens = (1024,) * clouds, (TOKENS,) * clouds
+    points, tokens, room = (1024,) * clouds, (TOKENS,) * clouds, (ROOM_POINTS[device.type],)
     return [
         *(Case("selective_scan", sizes, "", _scan) for sizes in SCANS[device.type]),
         *(Case("farthest_points", (size,) * clouds, f" → {n}", partial(_sampling, count=n)) for size, n in SAMPLINGS),
@@ -164,6 +175,8 @@ def cases(device: torch.device) -> list[Case]:
         Case("softmax_pool", tokens, f" × {CHANNELS}", _pooling),
         Case("gather", tokens, f" × {CHANNELS}", _gathering),
         Case("blend", tokens, f" × {CHANNELS}", _blending),
+        Case("build_grids", room, " → 5 grids", _grids),
+        Case("grid_conv", room, " × 64", _grid_convolution),
     ]
 
 

@@ -56,7 +56,10 @@ def sparse_convolutions(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if any(c.__name__ == "SparseConvolution" for c in type(layer).__mro__)]
 
 
-def halve_sparse_convolutions(model: nn.Module) -> None:
-    """spconv follows autocast only in training. This gives it the same float16 in evaluation."""
+def prepare_sparse_inference(model: nn.Module, dtype: torch.dtype) -> None:
+    """Only in training mode does spconv follow autocast, to float16, and add a bias on a CPU."""
     for layer in sparse_convolutions(model):
-        layer.half().register_forward_pre_hook(lambda _, x: (x[0].replace_feature(x[0].features.half()), *x[1:]))
+        if dtype != torch.float32:
+            layer.half().register_forward_pre_hook(lambda _, x: (x[0].replace_feature(x[0].features.half()), *x[1:]))
+        elif not layer.weight.is_cuda and layer.bias is not None:
+            layer.train()

@@ -56,6 +56,10 @@ def _lines(axes: Axes, records: list[Record], read: Callable[[Record], float], a
         line = sorted((r[along], read(r)) for r in records if (r["subject"], r[fixed]) == (subject, value))
         style = {"color": f"C{subjects.index(subject)}", "marker": "osD^v"[values.index(value) % 5]}
         axes.loglog(*zip(*line, strict=True), label=f"{_plain(subject)}, {value:,} {unit}", **style)
+    if max(map(read, records)) < 20 * min(map(read, records)):
+        axes.set_yscale("linear")
+        axes.set_ylim(0, 1.1 * max(map(read, records)))
+    axes.yaxis.set_major_formatter("{x:,g}")
     ticks = sorted({record[along] for record in records})
     axes.set_xticks(ticks, [f"{tick:,}" for tick in ticks])
     axes.set_xticks([], minor=True)

@@ -11,18 +11,27 @@ import torch
 from torch import Tensor, nn
 
 from ..data.augment import Augmentation
+from ..data.builder import require_count
 from ..data.transforms import feature_keys
 from ..errors import InputError
 from ..models import MODELS, build_model
 from ..models.criteria import LOSSES
 from ..training.config import Config, configs_folder, find_config, format_config, read_config
 from ..training.options import load_config, parse_options
+from ..training.step import AMP_DTYPES
 from . import peers
 from .inputs import Inputs
 from .measuring import describe_error
 
 PEERS = {"ptv3": "scannet/semseg-pt-v3m1-0-base", "spunet": "scannet/semseg-spunet-v1m1-0-base"}
 RUNTIME = configs_folder() / "_base_" / "dm3d_runtime.py"
+CHOICES: dict[str, tuple[Any, ...]] = {
+    "compile": ("auto", True, False),
+    "cuda_graphs": (True, False),
+    "enable_amp": (True, False),
+    "amp_dtype": tuple(AMP_DTYPES),
+}
+SETTINGS = ("model", *CHOICES, "batch_size", "augment", "optimizer", "param_dicts", "clip_grad")
 BARE = "BareBackbone"
 REQUIRED_ARGUMENTS = {"in_channels": 6, "num_classes": 20}  # for a bare backbone that has no defaults for them
 
@@ -81,6 +90,8 @@ def load_subjects(names: Sequence[str], options: Sequence[str], device: torch.de
         places = [place for place, name in enumerate(names) if who in ("", name, str(place + 1))]
         if not places:
             raise InputError(f"The option {option!r} is for {who!r}, but the subjects are {', '.join(names)}.")
+        if equals and key.partition(".")[0] not in SETTINGS:
+            raise InputError(f"Setting {key} would change nothing: the benchmark reads {', '.join(SETTINGS)}.")
         for place in places:
             own[place].append(key + equals + value)
     subjects = [_load(name, pairs, device) for name, pairs in zip(names, own, strict=True)]
@@ -101,9 +112,17 @@ def _load(name: str, options: list[str], device: torch.device) -> Subject:
             read_config(path)
         except InputError as error:  # such as a config that inherits from an absent Pointcept
             return Subject(name, obstacle=describe_error(error))
-        config = Config(read_config(RUNTIME) | load_config(path, parse_options(options)))
+        config = Config(
+            {
+                "compile": "auto",
+                "cuda_graphs": True,
+                **read_config(RUNTIME),
+                **load_config(path, parse_options(options)),
+            }
+        )
+    _check_settings(config)
     config.data.setdefault("train", Config())
-    subject = Subject(name, config, [f"options: {' '.join(options)}"] if options else [])
+    subject = Subject(name, config, [f"with {' '.join(options)}"] if options else [])
     if not set(_types(config.model)) <= {BARE, *MODELS, *LOSSES}:
         try:
             peers.import_host()
@@ -113,6 +132,13 @@ def _load(name: str, options: list[str], device: torch.device) -> Subject:
     backbone = _backbone_of(config)
     subject.notes += peers.do_without_flash(backbone, _default_arguments(backbone["type"]), device)
     return subject
+
+
+def _check_settings(config: Config) -> None:
+    require_count("batch_size", config.batch_size)
+    for key, choices in CHOICES.items():
+        if config[key] not in choices:
+            raise InputError(f"{key} must be one of {', '.join(map(str, choices))}, not {config[key]!r}.")
 
 
 def _locate(name: str, scratch: Path) -> Path:
