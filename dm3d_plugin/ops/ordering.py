@@ -1,13 +1,17 @@
 """Space-filling curves, which turn a cloud into a sequence."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from .backend import use_kernels
 from .packing import Packing
+from .substitution import substitutable
 
 BITS = 16  # fixed, since the depth turns the curve
+LEVEL_BITS = tuple(1 << bit for bit in range(BITS - 1, 0, -1))
 CURVES = ("hilbert", "z")
 
 
@@ -38,16 +42,25 @@ def z_index_reference(cells: Tensor) -> Tensor:
     return x << 2 | y << 1 | z
 
 
+def hilbert_level(axes: list[Tensor], bit: int | Tensor) -> list[Tensor]:
+    """Reflect and exchange the three axes' bits below `bit`, a power of two."""
+    axes, below = list(axes), bit - 1
+    for axis in range(3):
+        invert = (axes[axis] & bit).sign() * below
+        exchange = (axes[0] ^ axes[axis]) & (below - invert)
+        axes[axis] = axes[axis] ^ exchange
+        axes[0] = axes[0] ^ exchange ^ invert
+    return axes
+
+
+@substitutable
+def hilbert_levels(axes: list[Tensor]) -> list[Tensor]:
+    return reduce(hilbert_level, LEVEL_BITS, axes)
+
+
 def hilbert_transpose_reference(cells: Tensor) -> Tensor:
     """Skilling's transform (2004): cells whose interleaved bits are the Hilbert index."""
-    axes = list(cells.unbind(1))
-    for bit in range(BITS - 1, 0, -1):
-        below = (1 << bit) - 1
-        for axis in range(3):
-            invert = (axes[axis] >> bit & 1) * below
-            exchange = (axes[0] ^ axes[axis]) & (below - invert)
-            axes[axis] = axes[axis] ^ exchange
-            axes[0] = axes[0] ^ exchange ^ invert
+    axes = hilbert_levels(list(cells.unbind(1)))
     x, y, z = axes[0], axes[0] ^ axes[1], axes[0] ^ axes[1] ^ axes[2]
     parity = z >> 1  # of the bits above each bit
     for shift in 1, 2, 4, 8:
