@@ -2,7 +2,7 @@
 _base_ = ["modelnet40.py"]
 
 save_path = "exp/modelnet40_small"
-epoch = 30
+epoch = 20
 batch_size = 16
 batch_size_val = 32
 batch_size_test = 32

@@ -2,8 +2,8 @@
 _base_ = ["shapenetpart.py"]
 
 save_path = "exp/shapenetpart_small"
-epoch = 24
-eval_interval = 8
+epoch = 18
+eval_interval = 9
 batch_size = 8
 batch_size_val = 8
 batch_size_test = 8

@@ -65,8 +65,9 @@ class DM3DShapeNetPartDataset(Cached, ShapeNetPartDataset):
     """Pointcept's parses the text again in every worker, lets transforms alter its cache, and may omit `segment`."""
 
     def set_up_host(self, reader: Mapping[str, Any]) -> None:
-        ShapeNetPartDataset.__init__(self, data_root=str(Path(reader["data_root"]).expanduser()), split="all")
         super().set_up_host(reader)
+        splits = self.split if isinstance(self.split, str) else " + ".join(self.split)
+        ShapeNetPartDataset.__init__(self, data_root=str(Path(reader["data_root"]).expanduser()), split=splits)
         self.categories = list(self.category2part)  # the order of `cls_token`, whatever the folder's list says
 
     def load_data_list(self, split: str) -> list[str]:
