@@ -48,6 +48,7 @@ def test_files_saved_on_windows_read_the_same(modelnet):
         ("0 0 0 0 0 0 1\n0 nan 0 0 0 0 1\n", "coord of point 2 is NaN"),
         ("0 0 0 0 0 0 1\n0 0 0", "cannot be read"),
         ("0 0 0 1\n", "has 4 columns"),
+        ("#N/A 0 0 0 0 0 1\n0 0 0 0 0 0 1\n", "cannot be read"),
         ("0 0 0 0 0 0 36\n", "label 36, but the parts of Airplane are 0 to 3"),
         ("0 0 0 0 0 0 1.5\n", "label 1.5"),
         (None, "is missing"),

@@ -74,7 +74,7 @@ def read_rows(path: Path, columns: str, delimiter: str | None = None) -> np.ndar
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # about an empty file
-            rows = np.loadtxt(path, delimiter=delimiter, ndmin=2, encoding="utf-8-sig")
+            rows = np.loadtxt(path, comments=None, delimiter=delimiter, ndmin=2, encoding="utf-8-sig")
     except ValueError as error:
         raise InputError(f"{path} cannot be read. {expected}, but: {str(error).partition('; use')[0]}") from None
     if rows.size == 0:
