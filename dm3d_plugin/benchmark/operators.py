@@ -180,7 +180,10 @@ def cases(device: torch.device) -> list[Case]:
     ]
 
 
-OTHER_SCANS = {"mamba-ssm": _mamba_scan, "loop": partial(_scan, scan=selective_scan_reference)}
+OTHER_SCANS: dict[str, Callable[[Data], Prepared]] = {
+    "mamba-ssm": _mamba_scan,
+    "loop": partial(_scan, scan=selective_scan_reference),
+}
 
 
 def choose_cases(names: Sequence[str], device: torch.device) -> list[Case]:

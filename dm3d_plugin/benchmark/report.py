@@ -123,7 +123,7 @@ TABLES: dict[str | None, tuple[str, Columns]] = {
 
 def whole_pass(record: Record) -> Record:
     """An operator's times, with its backward pass if it has one."""
-    return record.get("forward_backward_ms", record["forward_ms"])
+    return record.get("forward_backward_ms") or record["forward_ms"]
 
 
 def print_report(machine: Record, records: Sequence[Record]) -> None:

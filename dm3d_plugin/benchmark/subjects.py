@@ -68,8 +68,8 @@ class Subject:
 
     def inputs(self, kind: str | None = None) -> Inputs:
         """`kind` overrides the one that the config suggests."""
-        backbone, transforms = _backbone_of(self.config), self.config.data.train.get("transform") or ()
-        backbone = _default_arguments(backbone["type"]) | backbone
+        given, transforms = _backbone_of(self.config), self.config.data.train.get("transform") or ()
+        backbone = {**_default_arguments(given["type"]), **given}
         reads_objects = self.classifies or backbone["type"] == "DM3D-v1m1" or "Part" in self.config.model.type
         grids = [each["grid_size"] for each in (*transforms, backbone) if isinstance(each.get("grid_size"), float)]
         features = sum(Augmentation((), feature_keys(transforms)).feat_widths.values())
@@ -77,7 +77,7 @@ class Subject:
             kind=kind or ("objects" if reads_objects else "rooms"),
             grid_size=grids[0] if grids else 0.02,
             features=features if self.config.augment and features else backbone.get("in_channels", 3),
-            classes=self.config.data.get("num_classes", 1),
+            classes=self.config.data.get("num_classes") or 1,
         )
 
 
@@ -154,7 +154,7 @@ def _locate(name: str, scratch: Path) -> Path:
         try:
             host = peers.import_host()
         except ImportError:
-            if name in PEERS or "-v" in name:  # as in all of Pointcept's names: PT-v3m1
+            if name in PEERS or ("-v" in name and not name.endswith(".py")):  # as in Pointcept's names: PT-v3m1
                 raise
             raise unknown from None
         theirs = host.POINTCEPT_ROOT / "configs" / f"{PEERS.get(name, name).removesuffix('.py')}.py"

@@ -76,8 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
             report.print_report(machine, records)
     if all("error" in record for record in records):
         raise InputError("Nothing could be measured.")
-    picture = arguments.plot or (arguments.json and arguments.json.with_suffix(".png"))
-    if picture and plot.draw(records, picture, report.title(machine)):
+    if (picture := _picture(arguments)) and plot.draw(records, picture, report.title(machine)):
         print(f"Plot: {picture}")
 
 
@@ -96,6 +95,13 @@ def _check(arguments: argparse.Namespace) -> None:
         raise InputError(f"--json must end in .json, unlike {arguments.json}.")
     if arguments.json and arguments.json.exists() and not _holds_benchmark(arguments.json):
         raise InputError(f"{arguments.json} exists, and is not an earlier benchmark's. Name another file.")
+    picture = _picture(arguments)
+    if not arguments.plot and picture and picture.exists() and not arguments.json.exists():
+        raise InputError(f"The plot would replace {picture}. Name another file with --json or --plot.")
+
+
+def _picture(arguments: argparse.Namespace) -> Path | None:
+    return arguments.plot or (arguments.json and arguments.json.with_suffix(".png"))
 
 
 def _holds_benchmark(path: Path) -> bool:
