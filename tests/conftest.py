@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,13 +14,29 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def patch_the_interpreter_once_a_launch(monkeypatch):
+    """It patches all of triton.language again at each call of a helper, which takes most of its time."""
+    from triton.runtime import interpreter
+
+    def call(self, *arguments, **keywords):
+        return self.rewrite()(*arguments, **keywords)
+
+    def patch_both_namespaces(function, patch=interpreter._patch_lang):
+        return patch(SimpleNamespace(__globals__={"tl": interpreter.tl, "core": interpreter.tl.core}))
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_both_namespaces)
+
+
 @pytest.fixture(params=["torch", "triton"])
-def backend(request):
+def backend(request, monkeypatch):
     """Runs a test on each back end, with fresh memory full of NaN, so that elements a kernel skips are seen."""
     from dm3d_plugin.ops import use_backend
 
     if request.param == "triton":
         pytest.importorskip("triton")
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            patch_the_interpreter_once_a_launch(monkeypatch)
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     with use_backend(request.param):

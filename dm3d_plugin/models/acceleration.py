@@ -1,9 +1,10 @@
 """The two things that make a GPU step fast: compiling the layers, and replaying whole calls as CUDA graphs.
 
-Layers opt in with `compilable = True`. A model has `capturable` true if, given `points_per_cloud`, it neither waits for
-the device nor has shapes that depend on the data.
+A module lists the methods to compile in `compilable`. A model has `capturable` true if, given `points_per_cloud`,
+it neither waits for the device nor has shapes that depend on the data.
 """
 
+import copy
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
@@ -19,6 +20,7 @@ from .inputs import Batch, is_vouched_for, read_coord
 Outputs = dict[str, Tensor]
 CALLS_BEFORE_CAPTURE = 3
 MOST_GRAPHS = 8
+COMPILER_OPTIONS: dict[str, Any] = {}
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +34,6 @@ def is_capturable(model: nn.Module) -> bool:
     return bool(getattr(model, "capturable", False)) and runs_on_kernels(model)
 
 
-def _compilable(module: nn.Module) -> Iterator[nn.Module]:
-    if getattr(module, "compilable", False):
-        yield module
-    else:
-        for child in module.children():
-            yield from _compilable(child)
-
-
 class CompiledLayers:
     """Compiled forms of a model's layers, in use only inside `active`, so that other calls never cause a compilation.
 
@@ -47,8 +41,13 @@ class CompiledLayers:
     """
 
     def __init__(self, model: nn.Module, enabled: bool) -> None:
-        layers = list(_compilable(model)) if enabled else []
-        self.forwards = {layer: torch.compile(layer.forward, dynamic=False) for layer in layers}
+        has_static_shapes = any(getattr(module, "capturable", False) for module in model.modules())
+        modules = model.modules() if enabled and has_static_shapes and runs_on_kernels(model) else ()
+        self.forwards = {
+            (module, name): torch.compile(getattr(module, name), dynamic=False, options=COMPILER_OPTIONS)
+            for module in modules
+            for name in getattr(module, "compilable", ())
+        }
         self.is_announced = False
 
     @contextmanager
@@ -59,15 +58,15 @@ class CompiledLayers:
         if not self.is_announced:
             self.is_announced = True
             logger.info("Compiling the model. This takes a minute or two once; torch caches the result.")
-        for layer, forward in self.forwards.items():
-            layer.forward = forward  # type: ignore[method-assign]
+        for (module, name), compiled in self.forwards.items():
+            setattr(module, name, compiled)
         try:
             # DDP overlaps its communication between the layers anyway, so none needs splitting for it.
             with torch._dynamo.config.patch(optimize_ddp=False):
                 yield
         finally:
-            for layer in self.forwards:
-                del layer.forward
+            for module, name in self.forwards:
+                delattr(module, name)
 
 
 class _Recording(NamedTuple):
@@ -130,9 +129,14 @@ class Accelerated:
     """What `accelerate` returns."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, compile: bool) -> None:
+        if is_capturable(model):
+            model = copy.deepcopy(model)
+            for layer in model.modules():
+                if isinstance(layer, nn.Linear):
+                    layer.to(dtype)  # once, where autocast would in every call
         self.model, self.dtype = model.eval(), dtype
         self.device = next(model.parameters()).device
-        self.layers = CompiledLayers(model, compile and runs_on_kernels(model))
+        self.layers = CompiledLayers(model, compile)
         self.graphs = GraphCache(self._infer, self.device) if is_capturable(model) else None
 
     def __call__(self, batch: Batch) -> Outputs:
@@ -156,7 +160,7 @@ class Accelerated:
 def accelerate(model: nn.Module, dtype: torch.dtype = torch.bfloat16, compile: bool = False) -> Accelerated:
     """A faster way to call a task model on a GPU, for inference on many batches of the same shape.
 
-    It runs in `dtype` and replays CUDA graphs. `compile` is faster still, after a wait for each new shape. On a CPU it
-    calls the model as it is, without gradients.
+    It runs a copy of the weights in `dtype`, and replays CUDA graphs. `compile` is faster still, after a wait for each
+    new shape. On a CPU it calls the model as it is, without gradients.
     """
     return Accelerated(model, dtype, compile)

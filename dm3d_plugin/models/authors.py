@@ -15,13 +15,18 @@ _OUTSIDE_BLOCKS = {
     "cls_token_pt": "backbone.class_token",  # in Mamba3D's pre-training
     "cls_pos_pt": "backbone.class_position",
     "encoder.first_conv.3": "backbone.embedding.point",
-    "encoder.first_conv": "backbone.embedding.lift",
+    "encoder.first_conv.0": "backbone.embedding.lift.linear",
+    "encoder.first_conv.1": "backbone.embedding.lift.norm",
     "encoder.second_conv.0": "backbone.embedding.join",
     "encoder.second_conv.1": "backbone.embedding.join_norm",
     "encoder.second_conv.3": "backbone.embedding.out",
     "pos_embed": "backbone.position",
     "norm": "backbone.norm",
-    "cls_head_finetune": "head",
+    "cls_head_finetune.0": "head.0.linear",
+    "cls_head_finetune.1": "head.0.norm",
+    "cls_head_finetune.4": "head.2.linear",
+    "cls_head_finetune.5": "head.2.norm",
+    "cls_head_finetune.8": "head.4",
 }
 _INSIDE_BLOCKS = {
     "norm1": "local_norm",
@@ -87,8 +92,8 @@ def rearrange(name: str, tensor: Tensor) -> Tensor:
         return tensor.flatten()
     tensor = tensor.flatten(1) if tensor.ndim == 3 else tensor
     if ".channel_path." in name:  # flipping its weights stands for flipping its input and output
-        return tensor.flip(1 if name.endswith("x_proj.weight") else 0)
-    return tensor
+        tensor = tensor.flip(1 if name.endswith("x_proj.weight") else 0)
+    return tensor.T if name.endswith(("conv.weight", "A_log")) else tensor
 
 
 def convert_state(state: Mapping[str, Tensor], keep_others: bool = False) -> dict[str, Tensor]:
@@ -107,10 +112,10 @@ def convert_state(state: Mapping[str, Tensor], keep_others: bool = False) -> dic
 def classifier_config(state: Mapping[str, Tensor]) -> dict[str, Any]:
     """The config that fits a converted state."""
     block = "backbone.blocks.0.mixer."
-    if "head.8.weight" not in state or f"{block}deformable_path.A_log" not in state:
+    if "head.4.weight" not in state or f"{block}deformable_path.A_log" not in state:
         raise InputError("it is not a whole DM3D classifier. To start from its tensors, fine-tune from it.")
-    embedding = [state[f"backbone.embedding.{layer}.weight"] for layer in ("lift.0", "point", "join", "out")]
-    classes, hidden = state["head.8.weight"].shape
+    embedding = [state[f"backbone.embedding.{layer}.weight"] for layer in ("lift.linear", "point", "join", "out")]
+    classes, hidden = state["head.4.weight"].shape
     return {
         "type": "DM3DClassifier",
         "backbone": {
@@ -120,7 +125,7 @@ def classifier_config(state: Mapping[str, Tensor]) -> dict[str, Any]:
             "embed_channels": [len(weight) for weight in embedding[:3]],
             "channels": len(embedding[3]),
             "depth": sum(name.endswith("local.alpha") for name in state),
-            "block": {"states": state[f"{block}forward_path.A_log"].shape[1]},
+            "block": {"states": state[f"{block}forward_path.A_log"].shape[0]},
         },
         "head": {"type": "DM3DClsHead", "num_classes": classes, "hidden_channels": hidden},
     }

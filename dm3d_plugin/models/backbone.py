@@ -34,6 +34,7 @@ class ObjectBackbone(nn.Module):
     """
 
     capturable = True
+    compilable = ("tokenise", "enter", "summarise")
 
     def __init__(
         self,
@@ -78,15 +79,23 @@ class ObjectBackbone(nn.Module):
             seen = points.take(ops.evenly_spaced(points.packing, self.num_points))
         levels = self.decoder.levels if self.decoder else ()
         sampled = ops.farthest_points(seen.coord, seen.packing, max([self.num_patches, *levels]))
-        centres = self.ordered_centres(seen, sampled)
-        outputs = self.encode(self.embedding(self.patches(seen, centres)), centres.coord, centres.packing)
+        centres, patches = self.tokenise(seen, sampled)
+        outputs = self.encode(self.embedding(patches), centres.coord, centres.packing)
         if self.decoder is None:
-            x = self.norm(outputs[-1])
-            return torch.cat([x[:, 0], x[:, 1:].amax(1) + x[:, 1:].mean(1)], 1)
+            return self.summarise(outputs[-1])
         latest = [outputs[max(len(outputs) - 1 - back, 0)] for back in range(len(levels) + 1)]
         features = [self.norm(x[:, 1:]).flatten(0, 1) for x in latest]
         skip = torch.cat([self.category_code(batch, points.packing), points.coord, points.extra], 1)
         return self.decoder(features, centres, [seen.take(sampled[:, :size]) for size in levels], points, skip)
+
+    def tokenise(self, clouds: Clouds, sampled: Tensor) -> tuple[Clouds, Tensor]:
+        centres = self.ordered_centres(clouds, sampled)
+        return centres, self.patches(clouds, centres)
+
+    def summarise(self, x: Tensor) -> Tensor:
+        """[B, 2C] from the last block's output [B, 1 + G, C]."""
+        x = self.norm(x)
+        return torch.cat([x[:, 0], x[:, 1:].amax(1) + x[:, 1:].mean(1)], 1)
 
     def ordered_centres(self, clouds: Clouds, sampled: Tensor) -> Clouds:
         """The first of the `sampled` rows [B, n], in scan order."""
@@ -106,14 +115,18 @@ class ObjectBackbone(nn.Module):
         window_radius = getattr(self.blocks[0], "window_radius")  # noqa: B009
         return Geometry.search(coord, packing, window_radius, class_token, self.neighbours, self.radius)
 
-    def encode(self, tokens: Tensor, coord: Tensor, packing: Packing) -> list[Tensor]:
-        """Every block's output [B, 1 + G, C], class token first, from `tokens` [B * G, C] at `coord` [B * G, 3]."""
+    def enter(self, tokens: Tensor, coord: Tensor, packing: Packing) -> tuple[Tensor, Geometry, Tensor]:
+        """The first block's arguments: the tokens and their positions behind the class token's, and the geometry."""
 
         def behind(first: Tensor, rows: Tensor) -> Tensor:
             return packing.map(lambda cloud: torch.cat([first.expand(len(cloud), 1, -1), cloud], 1), rows)
 
-        geometry = self.geometry(coord, packing)
-        x, position = behind(self.class_token, at_least_float32(tokens)), behind(self.class_position, self.position(coord))
+        x = behind(self.class_token, at_least_float32(tokens))
+        return x, self.geometry(coord, packing), behind(self.class_position, self.position(coord))
+
+    def encode(self, tokens: Tensor, coord: Tensor, packing: Packing) -> list[Tensor]:
+        """Every block's output [B, 1 + G, C], class token first, from `tokens` [B * G, C] at `coord` [B * G, 3]."""
+        x, geometry, position = self.enter(tokens, coord, packing)
         outputs = []
         for block in self.blocks:
             x = block(x, geometry, position)

@@ -27,11 +27,11 @@ class Mixer(nn.Module):
         super().__init__()
         if not paths or set(paths) - set(PATHS):
             raise InputError(f"paths is {paths!r}; list one or more of {', '.join(PATHS)}.")
-        rank = math.ceil(channels / 16)
+        rank, self.expansion = math.ceil(channels / 16), inner // channels
         self.in_proj = nn.Linear(channels, 2 * inner, bias=False) if set(paths) != {"deformable"} else None
         self.forward_path = CausalPath(inner, rank, states) if "forward" in paths else None
         self.channel_path = CausalPath(inner, rank, states) if "channel" in paths else None
-        self.deformable_path = DeformablePath(channels, inner, rank, states) if "deformable" in paths else None
+        self.deformable_path = DeformablePath(inner, rank, states) if "deformable" in paths else None
         self.deformation = deformation if "deformable" in paths else None
         self.fusion = choose(FUSIONS, fusion, "fusion", channels=channels, inner=inner, paths=len(set(paths)))
 
@@ -46,7 +46,7 @@ class Mixer(nn.Module):
                     gates.append(gate)
         if self.deformation is not None:
             deformed = self.deformation(h, geometry)
-            inputs.append(deformed.features)
+            inputs.append(deformed.features[..., None].expand(-1, -1, self.expansion).flatten(1))  # each channel twice
             gain = deformed.gain
         paths = [path for path in (self.forward_path, self.channel_path, self.deformable_path) if path is not None]
         return self.fusion(scan_paths(paths, inputs, gain, geometry.packing), gates, geometry.packing)
@@ -56,7 +56,7 @@ class Mixer(nn.Module):
 class DeformableMambaBlock(nn.Module):
     """Local and the mixer, each in a residual branch. docs/model.md lists the choices for each part."""
 
-    compilable = True
+    compilable = ("forward",)
 
     def __init__(
         self,

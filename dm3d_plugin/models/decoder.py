@@ -11,7 +11,7 @@ from .. import ops
 from ..ops import Neighbours
 from ..ops.backend import at_least_float32, autocast_down
 from .inputs import Clouds
-from .layers import dense_layer, largest
+from .layers import DenseLayer
 
 
 class Link(NamedTuple):
@@ -31,11 +31,11 @@ class Link(NamedTuple):
 class Up(nn.Module):
     """Interpolates coarse features at finer points, and mixes them with what is known there."""
 
-    compilable = True
+    compilable = ("forward",)
 
     def __init__(self, skip_channels: int, channels: int, hidden: int) -> None:
         super().__init__()
-        self.mlp = nn.Sequential(*dense_layer(skip_channels + channels, hidden), *dense_layer(hidden, channels))
+        self.mlp = nn.Sequential(DenseLayer(skip_channels + channels, hidden), DenseLayer(hidden, channels))
 
     def forward(self, coarse: Tensor, link: Link, skip: Tensor) -> Tensor:
         interpolated = ops.blend(autocast_down(coarse), link.neighbours, link.weight)
@@ -45,7 +45,7 @@ class Up(nn.Module):
 class EdgeConv(nn.Module):
     """The maximum over neighbours j of a layer on [f_j - f_i, f_i], normalised over each cloud in four groups."""
 
-    compilable = True
+    compilable = ("forward",)
 
     def __init__(self, source_channels: int, out_channels: int) -> None:
         super().__init__()
@@ -61,7 +61,9 @@ class EdgeConv(nn.Module):
         grouped = edges.view(clouds, -1, self.norm.num_groups, edges.shape[2] // self.norm.num_groups)
         centred = grouped - grouped.mean((1, 3), keepdim=True)
         normalised = centred * (centred.square().mean((1, 3), keepdim=True) + self.norm.eps).rsqrt()
-        return F.leaky_relu(largest(torch.addcmul(self.norm.bias, normalised.view_as(edges), self.norm.weight)), 0.2)
+        return F.leaky_relu(
+            ops.largest(torch.addcmul(self.norm.bias, normalised.view_as(edges), self.norm.weight)), 0.2
+        )
 
 
 class Refinement(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.backend import at_least_float32
 from .geometry import Geometry
-from .layers import SequenceConv
+from .layers import NarrowLinear, SequenceFilter
 from .registry import Choice, choose
 from .reordering import REORDERINGS
 from .resampling import RESAMPLINGS
@@ -28,20 +28,21 @@ class OffsetNetwork(nn.Module):
         semantic, hidden = max(4, channels // 16), max(1, channels // 4)
         squeezed = squeeze_channels or max(1, channels // 32)
         self.semantic_proj = nn.Linear(channels, semantic, bias=False)
-        self.conv = SequenceConv(channels + semantic, taps=5, causal=False, silu=False)
+        self.conv = SequenceFilter(channels + semantic, taps=5, causal=False)
         self.reduce = nn.Linear(channels + semantic, hidden)
-        self.excite = nn.Sequential(nn.Linear(hidden, squeezed), nn.ReLU(), nn.Linear(squeezed, hidden), nn.Sigmoid())
-        self.predict = nn.Linear(hidden, 4)
+        self.excite = nn.Sequential(
+            NarrowLinear(hidden, squeezed), nn.ReLU(), NarrowLinear(squeezed, hidden), nn.Sigmoid()
+        )
+        self.predict = NarrowLinear(hidden, 4)
 
     def forward(self, f: Tensor, geometry: Geometry) -> Tensor:
         """[T, 4] offsets in (-1, 1), from the features `f` [T, C]."""
         packing = geometry.packing
-        differences = ops.gather(f, geometry.ball) - f[:, None]
-        mean, magnitude = differences.mean(1), differences.abs().mean(1)
+        mean, magnitude = ops.difference_means(f, geometry.ball).unbind()
         semantic = self.semantic_proj((mean.abs() + magnitude).detach())
         # A class token's row is zero, like the convolution's padding.
         context = torch.cat([mean + magnitude + 0.1 * f * geometry.is_point, semantic], 1)
-        hidden = self.reduce(self.conv(context, packing))
+        hidden = self.reduce(ops.sequence_conv([context], [self.conv()], packing).squeeze(0))
         squeezed = packing.reduce(lambda cloud: cloud[:, geometry.first :].mean(1), hidden)
         return at_least_float32(self.predict(F.relu(hidden * packing.spread(self.excite(squeezed))))).tanh()
 

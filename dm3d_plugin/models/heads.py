@@ -1,30 +1,39 @@
 """From a backbone's features to logits."""
 
-from torch import nn
+from torch import Tensor, nn
 
-from .layers import dense_layer
+from .layers import DenseLayer
 from .registry import register
 
 
+class Head(nn.Sequential):
+    compilable = ("forward",)
+
+    def forward(self, x: Tensor) -> Tensor:  # the compiler skips torch's own
+        for layer in self:
+            x = layer(x)
+        return x
+
+
 @register()
-class DM3DClsHead(nn.Sequential):
+class DM3DClsHead(Head):
     """[B, in_channels] to [B, num_classes]."""
 
     def __init__(self, in_channels: int, num_classes: int, hidden_channels: int = 256, dropout: float = 0.5) -> None:
         super().__init__(
-            *dense_layer(in_channels, hidden_channels),
+            DenseLayer(in_channels, hidden_channels),
             nn.Dropout(dropout),
-            *dense_layer(hidden_channels, hidden_channels),
+            DenseLayer(hidden_channels, hidden_channels),
             nn.Dropout(dropout),
             nn.Linear(hidden_channels, num_classes),
         )
 
 
 @register()
-class DM3DPartHead(nn.Sequential):
+class DM3DPartHead(Head):
     """[N, in_channels] to [N, num_classes]."""
 
     def __init__(self, in_channels: int, num_classes: int, hidden_channels: int = 128, dropout: float = 0.5) -> None:
         super().__init__(
-            *dense_layer(in_channels, hidden_channels), nn.Dropout(dropout), nn.Linear(hidden_channels, num_classes)
+            DenseLayer(in_channels, hidden_channels), nn.Dropout(dropout), nn.Linear(hidden_channels, num_classes)
         )

@@ -1,26 +1,36 @@
 """Small general layers."""
 
+import math
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
 from ..ops import Packing
+from ..ops.backend import use_kernels
 
 
-class SequenceConv(nn.Module):
-    """A depthwise convolution along each sequence. Each input channel feeds `expansion` adjacent output channels."""
+class SequenceFilter(nn.Module):
+    """The weights of a depthwise convolution along each sequence, drawn as PyTorch would."""
 
-    def __init__(self, channels: int, taps: int, causal: bool, silu: bool, expansion: int = 1) -> None:
+    def __init__(self, channels: int, taps: int, causal: bool) -> None:
         super().__init__()
-        self.lookahead, self.silu, self.expansion = 0 if causal else taps // 2, silu, expansion
-        bound = taps**-0.5
-        self.weight = nn.Parameter(torch.empty(channels * expansion, taps).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(channels * expansion).uniform_(-bound, bound))
+        self.lookahead, bound = 0 if causal else taps // 2, taps**-0.5
+        self.weight = nn.Parameter(torch.empty(taps, channels).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(channels).uniform_(-bound, bound))
 
-    def forward(self, x: Tensor, packing: Packing) -> Tensor:
-        if self.expansion > 1:
-            x = x[..., None].expand(-1, -1, self.expansion).flatten(1)
-        return ops.sequence_conv(x, self.weight, self.bias, packing, self.lookahead, self.silu)
+    def forward(self) -> ops.Filter:
+        return ops.Filter(self.weight, self.bias, self.lookahead)
+
+
+class NarrowLinear(nn.Linear):
+    """A layer so small that, when compiled, it is faster as a sum that fuses with its neighbours than as a product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and x.is_cuda:
+            return (x[..., None, :].float() * self.weight).sum(-1) + self.bias
+        return super().forward(x)
 
 
 class DropPath(nn.Module):
@@ -40,12 +50,18 @@ class DropPath(nn.Module):
         return branch * packing.spread(kept / self.survival)
 
 
-def dense_layer(in_channels: int, out_channels: int) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(in_channels, out_channels), nn.BatchNorm1d(out_channels), nn.ReLU(inplace=True))
+class DenseLayer(nn.Module):
+    """Linear, BatchNorm and ReLU, on [n, in_channels]."""
 
+    def __init__(self, in_channels: int, out_channels: int) -> None:
+        super().__init__()
+        self.linear, self.norm = nn.Linear(in_channels, out_channels), nn.BatchNorm1d(out_channels)
 
-def largest(x: Tensor) -> Tensor:
-    """[n, C] the maximum over the middle axis of `x` [n, k, C]. Its gradient needs the winners, and not `x`."""
-    if x.device.type == "cpu" and x.requires_grad:  # pooling finds them eight times as fast there
-        return nn.functional.max_pool2d(x[:, None].permute(0, 3, 1, 2), (1, x.shape[1])).flatten(1)
-    return x.max(1).values if x.requires_grad else x.amax(1)
+    def forward(self, x: Tensor) -> Tensor:
+        if not use_kernels(x):
+            return F.relu(self.norm(self.linear(x)), inplace=True)
+        weight = self.linear.weight
+        if x.shape[1] % 8:  # the fast matrix products need rows of whole 16 bytes
+            x, weight = (F.pad(each, (0, -x.shape[1] % 8)) for each in (x, weight))
+        grouped = F.linear(x, weight).unflatten(0, (-1, math.gcd(len(x), 16)))
+        return ops.batch_norm_relu(grouped, self.linear.bias.expand(len(grouped), -1), self.norm).flatten(0, 1)

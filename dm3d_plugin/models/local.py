@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops.backend import at_least_float32
 from .geometry import Geometry
 
 
@@ -19,10 +18,16 @@ class Local(nn.Module):
 
     def forward(self, h: Tensor, geometry: Geometry) -> Tensor:
         """[T, C] from the normalised tokens `h` [T, C]. A class token passes unchanged."""
-        differences = at_least_float32(ops.gather(h, geometry.nearest) - h[:, None])
-        variance = geometry.packing.reduce(lambda cloud: cloud[:, geometry.first :].var((1, 2, 3)), differences)
-        # The floor keeps the root's gradient finite where all of a cloud's tokens are equal.
-        scale = geometry.packing.spread(1 / (variance.clamp(min=1e-20).sqrt() + 1e-5))
+
+        def inverse_spread(moments: Tensor) -> Tensor:
+            """Of all of a cloud's differences. A class token's are zero, and are not counted."""
+            points = moments.shape[1] - geometry.first
+            (mean, square), count = moments.sum(1).unbind(1), points * geometry.closeness.shape[1] * h.shape[1]
+            variance = (square - mean * mean / points) * (count / points / max(count - 1, 1))
+            return 1 / (variance.clamp(min=1e-20).sqrt() + 1e-5)  # the floor keeps the root's gradient finite
+
+        packing = geometry.packing
+        scale = packing.spread(packing.reduce(inverse_spread, ops.difference_moments(h, geometry.nearest)))
         pooled = ops.softmax_pool(h, geometry.nearest, geometry.closeness, scale, self.alpha, self.beta)
         mixed = F.silu(self.proj(self.norm(pooled)))
         return torch.where(geometry.is_point, mixed, h) if geometry.first else mixed

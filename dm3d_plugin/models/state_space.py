@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import Packing
-from .layers import SequenceConv
+from .layers import SequenceFilter
 
 
 class ScanPath(nn.Module):
     """What every path has. `step_bias` and `skip` are Mamba's b and D."""
 
-    conv: SequenceConv
+    conv: SequenceFilter
     step_bias: Tensor
     skip: Tensor
 
@@ -22,7 +22,7 @@ class ScanPath(nn.Module):
         super().__init__()
         self.x_proj = nn.Linear(inner, rank + 2 * len(rates), bias=False)
         self.step_proj = nn.Linear(rank, inner, bias=False)
-        self.A_log = nn.Parameter(rates.log().repeat(inner, 1))
+        self.A_log = nn.Parameter(rates.log()[:, None].repeat(1, inner))  # [N, E]
 
 
 class CausalPath(ScanPath):
@@ -30,7 +30,7 @@ class CausalPath(ScanPath):
 
     def __init__(self, inner: int, rank: int, states: int) -> None:
         super().__init__(inner, rank, torch.arange(1.0, states + 1))
-        self.conv = SequenceConv(inner, taps=4, causal=True, silu=True)
+        self.conv = SequenceFilter(inner, taps=4, causal=True)
         step = torch.empty(inner).uniform_(math.log(0.001), math.log(0.1)).exp()
         self.step_bias = nn.Parameter(step.expm1().log())  # the inverse of softplus
         self.skip = nn.Parameter(torch.ones(inner))
@@ -39,27 +39,27 @@ class CausalPath(ScanPath):
 class DeformablePath(ScanPath):
     """D-SSM, which scans the resampled tokens."""
 
-    def __init__(self, channels: int, inner: int, rank: int, states: int) -> None:
+    def __init__(self, inner: int, rank: int, states: int) -> None:
         super().__init__(inner, rank, torch.linspace(0.5, 2, states))
-        self.conv = SequenceConv(channels, taps=3, causal=False, silu=True, expansion=inner // channels)
+        self.conv = SequenceFilter(inner, taps=3, causal=False)
         self.register_buffer("step_bias", torch.zeros(inner), persistent=False)
         self.register_buffer("skip", torch.ones(inner), persistent=False)
 
 
 def scan_paths(
     paths: Sequence[ScanPath],
-    inputs: Sequence[Tensor],  # [T, width] for each path
+    inputs: Sequence[Tensor],  # [T, E] for each path
     last_gain: Tensor | None,  # [T, 1] CASU's gain on the last path's step
     packing: Packing,
 ) -> Tensor:
     """[P, T, E] every path's scan, in two batched products and one launch."""
-    u = torch.stack([path.conv(x, packing) for path, x in zip(paths, inputs, strict=True)])
-    rank, states = paths[0].step_proj.in_features, paths[0].A_log.shape[1]
+    u = ops.sequence_conv(inputs, [path.conv() for path in paths], packing, silu=True)
+    rank, states = paths[0].step_proj.in_features, paths[0].A_log.shape[0]
     low_rank, bc = (u @ torch.stack([path.x_proj.weight for path in paths]).mT).split([rank, 2 * states], 2)
     if last_gain is not None:
         low_rank = low_rank * torch.stack([torch.ones_like(last_gain)] * (len(paths) - 1) + [last_gain])
     raw_step = low_rank @ torch.stack([path.step_proj.weight for path in paths]).mT
-    A = -torch.stack([path.A_log for path in paths]).exp()
+    A = -torch.stack([path.A_log for path in paths]).exp().mT
     skip, step_bias = torch.stack([path.skip for path in paths]), torch.stack([path.step_bias for path in paths])
     return ops.selective_scan(u, raw_step, bc, A, skip, step_bias, packing)
 

@@ -1,10 +1,12 @@
 """Operators on packed clouds. Each has a PyTorch form, and a Triton kernel in `kernels` where that pays."""
 
 from .backend import describe_backend, use_backend
-from .convolution import sequence_conv
+from .convolution import Filter, sequence_conv
+from .differences import difference_means, difference_moments
 from .gating import cross_gate, gate_paths
 from .grid import GRID_ORDERS, Grid, build_grids
 from .grid_convolution import grid_conv
+from .groups import batch_norm_relu, largest
 from .neighbours import Neighbours, ball_neighbours, nearest_neighbours
 from .ordering import CURVES, curve_order
 from .packing import Packing
@@ -15,21 +17,26 @@ from .scan import selective_scan
 
 __all__ = [
     "CURVES",
+    "Filter",
     "GRID_ORDERS",
     "Grid",
     "Neighbours",
     "Packing",
     "ball_neighbours",
+    "batch_norm_relu",
     "blend",
     "build_grids",
     "cross_gate",
     "curve_order",
     "describe_backend",
+    "difference_means",
+    "difference_moments",
     "evenly_spaced",
     "farthest_points",
     "gate_paths",
     "gather",
     "grid_conv",
+    "largest",
     "nearest_neighbours",
     "selective_scan",
     "sequence_conv",

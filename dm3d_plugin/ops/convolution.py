@@ -1,4 +1,7 @@
-"""A depthwise convolution along packed sequences, which never crosses from one to the next."""
+"""Depthwise convolutions along packed sequences, which never cross from one to the next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,31 +11,30 @@ from .backend import use_kernels
 from .packing import Packing
 
 
-def sequence_conv(
-    x: Tensor,  # [T, C]
-    weight: Tensor,  # [C, taps]
-    bias: Tensor,  # [C]
-    packing: Packing,
-    lookahead: int = 0,  # taps that read later rows: 0 is causal, taps // 2 is centred
-    silu: bool = False,
-) -> Tensor:
-    """[T, C] the cross-correlation of each sequence, padded with zeros, and then SiLU if asked."""
-    packing.check("x", len(x))
-    if use_kernels(x):
-        return torch.ops.dm3d.sequence_conv(x, weight.float(), bias.float(), packing.place, lookahead, silu)
-    return sequence_conv_reference(x, weight, bias, packing, lookahead, silu)
+class Filter(NamedTuple):
+    weight: Tensor  # [taps, C]
+    bias: Tensor  # [C]
+    lookahead: int = 0  # taps that read later rows: 0 is causal, taps // 2 is centred
 
 
-def sequence_conv_reference(
-    x: Tensor, weight: Tensor, bias: Tensor, packing: Packing, lookahead: int, silu: bool
-) -> Tensor:
-    channels, taps = weight.shape
-    kernel = weight[:, None, None].to(x.dtype)
+def sequence_conv(inputs: Sequence[Tensor], filters: Sequence[Filter], packing: Packing, silu: bool = False) -> Tensor:
+    """[P, T, C] each of P `inputs` [T, C] cross-correlated with its filter, padded with zeros; then SiLU if asked."""
+    packing.check("inputs", inputs[0].shape[0])
+    if use_kernels(inputs[0]):
+        weights, biases = [each.weight.float() for each in filters], [each.bias.float() for each in filters]
+        lookaheads = [each.lookahead for each in filters]
+        return torch.ops.dm3d.sequence_conv(list(inputs), weights, biases, packing.place, lookaheads, silu)
+    y = torch.stack([sequence_conv_reference(x, *each, packing) for x, each in zip(inputs, filters, strict=True)])
+    return F.silu(y) if silu else y
+
+
+def sequence_conv_reference(x: Tensor, weight: Tensor, bias: Tensor, lookahead: int, packing: Packing) -> Tensor:
+    taps, channels = weight.shape
+    kernel = weight.T[:, None, None].to(x.dtype)
 
     def convolve(sequences: Tensor) -> Tensor:
         # As an image one pixel high, the channels can stay last in memory.
         image = F.pad(sequences, (0, 0, taps - 1 - lookahead, lookahead))[:, None].permute(0, 3, 1, 2)
         return F.conv2d(image, kernel, bias.to(x.dtype), groups=channels).permute(0, 2, 3, 1).flatten(1, 2)
 
-    y = packing.map(convolve, x)
-    return F.silu(y) if silu else y
+    return packing.map(convolve, x)

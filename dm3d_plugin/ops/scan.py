@@ -3,10 +3,10 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from .backend import at_least_float32, use_kernels
 from .packing import Packing
-from .scan_blocked import blocked_scan
 from .substitution import substitutable
 
 
@@ -38,10 +38,16 @@ def selective_scan(
             raise ValueError(f"{name} is {tuple(tensor.shape)}, but A and the packing call for {shape}")
     if use_kernels(u):
         weights = A.float().mT.contiguous(), skip.float(), step_bias.float()
-        return torch.ops.dm3d.selective_scan(u, raw_step, bc.float().contiguous(), *weights, packing.place, packing.common_size)[0]
-    u_wide, raw_wide, bc, A, skip, step_bias = (at_least_float32(x) for x in (u, raw_step, bc, A, skip, step_bias))
-    with torch.autocast(u.device.type, enabled=False):
-        y = blocked_scan(u_wide, raw_wide, bc, A, skip, step_bias, packing)
+        return torch.ops.dm3d.selective_scan(
+            u, raw_step, bc.float().contiguous(), *weights, packing.place, packing.common_size
+        )[0]
+    inputs = [at_least_float32(each) for each in (u, raw_step, bc, A, skip, step_bias)]
+    if u.is_cpu and all(each.dtype == torch.float32 for each in inputs) and not torch.compiler.is_compiling():
+        from .scan_cpu import cpu_scan
+
+        y = cpu_scan(inputs, packing)
+    else:  # recomputed in the backward pass, so that a network never holds every step's state for all its layers
+        y = checkpoint(selective_scan_reference, *inputs, packing, use_reentrant=False)
     return y.to(output_dtype(u))
 
 

@@ -13,7 +13,7 @@ from ..data.augment import Augmentation
 from ..data.batch import Batch, to_device
 from ..data.transforms import feature_keys
 from ..errors import InputError
-from ..models.acceleration import CompiledLayers, GraphCache, is_capturable, runs_on_kernels
+from ..models.acceleration import CompiledLayers, GraphCache, is_capturable
 from .config import Config
 
 AMP_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -45,8 +45,7 @@ class TrainingStep:
         if wanted not in (True, False, "auto"):
             raise InputError(f'compile is True, False or "auto", not {wanted!r}.')
         is_long = config.epoch * self.batches_per_epoch >= STEPS_THAT_REPAY_COMPILING
-        has_static_shapes = any(getattr(module, "capturable", False) for module in self.model.modules())
-        return (is_long if wanted == "auto" else wanted) and has_static_shapes and runs_on_kernels(self.model)
+        return is_long if wanted == "auto" else wanted
 
     def _can_capture(self) -> bool:
         """Not under DDP, whose wrapper is not `capturable`; nor if the schedule changes more than the rate."""

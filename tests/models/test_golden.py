@@ -10,7 +10,9 @@ import dm3d_plugin
 from dm3d_plugin import ops
 from dm3d_plugin.models import authors
 
-GOLDEN = {key: torch.from_numpy(a) for key, a in np.load(Path(__file__).parents[1] / "fixtures/classifier-small.npz").items()}
+GOLDEN = {
+    key: torch.from_numpy(a) for key, a in np.load(Path(__file__).parents[1] / "fixtures/classifier-small.npz").items()
+}
 OUTPUTS, GRADIENTS = 3e-5, 2e-4
 
 

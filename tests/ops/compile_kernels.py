@@ -13,9 +13,17 @@ from triton.compiler import ASTSource
 
 from dm3d_plugin import ops
 from dm3d_plugin.models import DeformableMambaBlock, Geometry
+from dm3d_plugin.models.embedding import PatchEmbedding
 from dm3d_plugin.ops import backend, kernels  # noqa: F401
 
-TYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16", torch.int32: "i32", torch.int64: "i64"}
+TYPES = {
+    torch.float32: "fp32",
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
 
 
 def source_of(kernel, arguments):
@@ -62,6 +70,8 @@ def train_a_block(channels=48):
         geometry = Geometry.from_neighbours(torch.rand(packing.rows, 3), packing, own, own, 4)
         with torch.autocast("cpu", dtype):
             DeformableMambaBlock(channels)(torch.randn(packing.rows, channels), geometry).sum().backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        PatchEmbedding(3, (128, 128, 128), 128)(torch.randn(8, 4, 3)).sum().backward()
     for size in 1024, 20000:
         ops.farthest_points(torch.rand(size, 3), ops.Packing.uniform(1, size, "cpu"), 8)
     coord, packing = torch.rand(1024, 3), ops.Packing.uniform(1, 1024, "cpu")

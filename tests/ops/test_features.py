@@ -1,5 +1,7 @@
 """The differentiable operators around the scan."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -20,7 +22,9 @@ def random_neighbours(count, device, source_sizes=SIZES):
 @pytest.mark.parametrize(("taps", "lookahead", "silu"), [(4, 0, True), (3, 1, True), (5, 2, False)])
 def test_convolution_stays_within_each_sequence(taps, lookahead, silu, dtype, backend, device, assert_matches):
     def ours(x, weight, bias):
-        return ops.sequence_conv(x[:, 3:], weight, bias, Packing.from_sizes(SIZES, device), lookahead, silu)
+        return ops.sequence_conv(
+            [x[:, 3:]], [ops.Filter(weight.T, bias, lookahead)], Packing.from_sizes(SIZES, device), silu
+        )[0]
 
     def one_by_one(x, weight, bias):
         padded = [F.pad(sequence.T, (taps - 1 - lookahead, lookahead)) for sequence in x[:, 3:].split(SIZES)]
@@ -55,10 +59,14 @@ def test_softmax_pool(count, channels, dtype, backend, device, assert_matches):
 
     def definition(x, scale, alpha, beta):
         own = x[:, None].expand(-1, count, -1)
-        e = (alpha * torch.cat([(x[neighbours.index] - own) * scale[:, None, None], own], 2) + beta) * closeness[..., None]
+        e = (alpha * torch.cat([(x[neighbours.index] - own) * scale[:, None, None], own], 2) + beta) * closeness[
+            ..., None
+        ]
         return (e.softmax(1) * e).sum(1)
 
-    x, scale, (alpha, beta) = (torch.randn(shape, device=device) for shape in [(45, channels), (45,), (2, 2 * channels)])
+    x, scale, (alpha, beta) = (
+        torch.randn(shape, device=device) for shape in [(45, channels), (45,), (2, 2 * channels)]
+    )
     inputs = [x.to(dtype), scale, alpha, beta]
     assert_matches(lambda x, *rest: ops.softmax_pool(x, neighbours, closeness, *rest), definition, inputs)
 
@@ -70,3 +78,43 @@ def test_cross_gate(dtype, backend, device, assert_matches):
 
     inputs = [torch.randn(shape, device=device).to(dtype) for shape in [(3, 11, 130), (11, 260)]]
     assert_matches(lambda y, gates: ops.cross_gate(y, gates.chunk(2, 1)), definition, inputs)
+
+
+def test_difference_means_and_moments(dtype, backend, device, assert_matches):
+    neighbours, x = random_neighbours(4, device), torch.randn(45, 130, device=device).to(dtype)
+
+    def means(x):
+        differences = x[neighbours.index] - x[:, None]
+        return torch.stack([differences, differences.abs()]).mean(2)
+
+    def moments(x):
+        differences = x[neighbours.index] - x[:, None]
+        return torch.stack([differences, differences.square()], 1).mean((2, 3))
+
+    assert_matches(lambda x: ops.difference_means(x, neighbours), means, [x])
+    assert_matches(lambda x: ops.difference_moments(x, neighbours), moments, [x])
+
+
+def test_largest(dtype, backend, device, assert_matches):
+    distinct = torch.rand(7, 5, 130, device=device).argsort(1) - 3
+    assert_matches(ops.largest, lambda x: x.amax(1), [distinct.to(dtype)])
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_batch_norm_relu(training, backend, device, assert_matches, assert_near):
+    norm = torch.nn.BatchNorm1d(130).to(device).train(training)
+    for tensor in norm.weight, norm.bias, norm.running_var:
+        tensor.data.uniform_(0.1, 1)
+    norm.running_mean.fill_(20)
+    exact = copy.deepcopy(norm).double()
+
+    def definition(x, shift):
+        return exact((x + shift[:, None]).flatten(0, 1)).relu().view_as(x)
+
+    inputs = [torch.randn(7, 3, 130, device=device) + 20, torch.randn(7, 130, device=device)]
+    assert_matches(lambda x, shift: ops.batch_norm_relu(x, shift, norm), definition, inputs)
+    ops.batch_norm_relu(*inputs, norm).square().sum().backward()
+    definition(*(each.double() for each in inputs)).square().sum().backward()
+    for name, wanted in exact.state_dict(keep_vars=True).items():
+        ours = getattr(norm, name)
+        assert_near(*((ours.grad, wanted.grad) if wanted.requires_grad else (ours, wanted)), 2e-5, name)

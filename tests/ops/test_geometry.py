@@ -80,7 +80,11 @@ def test_each_cloud_is_ordered_on_its_own_grid(backend, device):
 
 
 def test_evenly_spaced_thins_large_clouds_and_repeats_small_ones():
-    assert ops.evenly_spaced(Packing.from_sizes([8, 2, 4], "cpu"), 4).tolist() == [[0, 2, 4, 6], [8, 8, 9, 9], [10, 11, 12, 13]]
+    assert ops.evenly_spaced(Packing.from_sizes([8, 2, 4], "cpu"), 4).tolist() == [
+        [0, 2, 4, 6],
+        [8, 8, 9, 9],
+        [10, 11, 12, 13],
+    ]
 
 
 def test_an_empty_cloud_is_named():

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from dm3d_plugin.ops import Packing, scan_blocked, selective_scan
+from dm3d_plugin.ops import Packing, selective_scan
 from dm3d_plugin.ops.scan import selective_scan_reference
 
 
@@ -57,9 +57,8 @@ def test_a_float16_scan_may_exceed_the_range_of_float16(backend, device, assert_
     assert_near(scan(*inputs), expected, 1e-5)
 
 
-def test_the_pytorch_scan_splits_lanes_and_time_and_keeps_no_state_per_step(monkeypatch, assert_matches):
-    monkeypatch.setitem(scan_blocked.STATES_A_BLOCK, "cpu", 2 * 16 * 8 * 16)
-    inputs = scan_inputs(3 * 70, 8, 16, "cpu", paths=1)
+def test_the_cpu_scan_keeps_no_state_per_step(assert_matches):
+    inputs = scan_inputs(3 * 70, 200, 16, "cpu")
     scan, reference = operators([70] * 3, "cpu")
     assert_matches(scan, reference, inputs)
     saved = []

@@ -8,12 +8,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import Tiling, load_rows, sigmoid, silu_slope, store_rows, this_tile, with_dense_rows
+from .launch import Tile, load_rows, sigmoid, silu_slope, store_rows, this_tile, with_dense_rows
+
+TILE = Tile(elements=1024)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _gate(SCANNED: tensor, GATE0: tensor, GATE1: tensor, stride0: tensor, stride1: tensor, FUSED: tensor, DSCANNED: tensor, DGATES: tensor,
-          rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr) -> None:
+def _gate(
+    SCANNED: tensor, GATE0: tensor, GATE1: tensor, stride0: tensor, stride1: tensor, FUSED: tensor, DSCANNED: tensor,
+    DGATES: tensor, rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> None:  # fmt: skip
     """Writes FUSED; or, given DSCANNED and DGATES to write, reads FUSED as the gradient."""
     row, channel, live = this_tile(rows, C, ROWS, CHANNELS)
     y0, y1 = load_rows(SCANNED, row, C, channel, live), load_rows(SCANNED, rows + row, C, channel, live)
@@ -41,8 +45,7 @@ def _gate(SCANNED: tensor, GATE0: tensor, GATE1: tensor, stride0: tensor, stride
 
 def _launch(scanned: Tensor, gate0: Tensor, gate1: Tensor, *others: Tensor | None) -> None:
     gate0, gate1 = with_dense_rows(gate0), with_dense_rows(gate1)
-    tiling = Tiling.of(len(gate0), gate0.shape[1], elements=1024)
-    tiling.launch(_gate, scanned.contiguous(), gate0, gate1, gate0.stride(0), gate1.stride(0), *others)
+    TILE.launch(_gate, gate0.shape, scanned.contiguous(), gate0, gate1, gate0.stride(0), gate1.stride(0), *others)
 
 
 @torch.library.custom_op("dm3d::cross_gate", mutates_args=())

@@ -1,5 +1,6 @@
 """What the kernels and their launchers share."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -22,22 +23,24 @@ def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
-class Tiling(NamedTuple):
-    """A [rows, C] tensor cut into tiles, one for each program."""
+class Tile(NamedTuple):
+    """How a [rows, C] tensor is cut up among programs."""
 
-    grid: tuple[int, int]
-    sizes: tuple[int, int, int, int]  # the arguments of `this_tile`
-    warps: int
+    elements: int
+    widest: int = 128
+    warps: int = 4
 
-    @staticmethod
-    def of(rows: int, channels: int, elements: int, widest: int = 128, warps: int = 4) -> "Tiling":
-        width = min(triton.next_power_of_2(channels), widest)
-        height = elements // width
-        return Tiling((triton.cdiv(rows, height), triton.cdiv(channels, width)), (rows, channels, height, width), warps)
+    def shape(self, channels: int) -> tuple[int, int]:
+        width = min(1 << (int(channels) - 1).bit_length(), self.widest)
+        return self.elements // width, width
 
-    def launch(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+    def grid(self, rows: int, channels: int) -> tuple[int, int]:
+        height, width = self.shape(channels)
+        return (rows + height - 1) // height, (channels + width - 1) // width
+
+    def launch(self, kernel: Any, shape: Sequence[int], *arguments: Any, **constants: Any) -> None:
         """The kernel takes `arguments`, then those of `this_tile`, then `constants`."""
-        launch(kernel, self.grid, *arguments, *self.sizes, num_warps=self.warps, **constants)
+        launch(kernel, self.grid(*shape), *arguments, *shape, *self.shape(shape[1]), num_warps=self.warps, **constants)
 
 
 @triton.jit
@@ -52,7 +55,7 @@ def store_rows(X: tensor, row: tensor, stride: tensor, channel: tensor, value: t
 
 
 @triton.jit
-def this_tile(rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
+def this_tile(rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr) -> tuple[tensor, ...]:
     """This program's rows [ROWS, 1] and channels [1, CHANNELS], and which of them exist."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
@@ -70,15 +73,19 @@ def silu_slope(x: tensor) -> tensor:
 
 
 @triton.jit
-def cloud_rows(OFFSET: tensor, cloud: tensor):
+def cloud_rows(OFFSET: tensor, cloud: tensor) -> tuple[tensor, ...]:
     """A cloud's first row and size."""
     start = tl.load(OFFSET + cloud - 1, cloud > 0, 0)
     return start, (tl.load(OFFSET + cloud) - start).to(tl.int32)
 
 
 @triton.jit
-def load_points(COORD: tensor, i: tensor, mask: tensor):
-    return tl.load(COORD + 3 * i, mask, 0.0), tl.load(COORD + 3 * i + 1, mask, 0.0), tl.load(COORD + 3 * i + 2, mask, 0.0)
+def load_points(COORD: tensor, i: tensor, mask: tensor) -> tuple[tensor, ...]:
+    return (
+        tl.load(COORD + 3 * i, mask, 0.0),
+        tl.load(COORD + 3 * i + 1, mask, 0.0),
+        tl.load(COORD + 3 * i + 2, mask, 0.0),
+    )
 
 
 @triton.jit

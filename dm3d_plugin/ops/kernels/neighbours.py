@@ -14,8 +14,10 @@ ABSENT = tl.constexpr(0x7F800000)  # the bits of infinity
 
 
 @triton.jit(do_not_specialize=["count", "tiles"])
-def _search(QUERY: tensor, QUERY_OFFSET: tensor, COORD: tensor, OFFSET: tensor, FOUND: tensor, limit: tensor, count: tensor, tiles: tensor,
-            QUERIES: tl.constexpr, POINTS: tl.constexpr, BY_DISTANCE: tl.constexpr) -> None:
+def _search(
+    QUERY: tensor, QUERY_OFFSET: tensor, COORD: tensor, OFFSET: tensor, FOUND: tensor, limit: tensor, count: tensor,
+    tiles: tensor, QUERIES: tl.constexpr, POINTS: tl.constexpr, BY_DISTANCE: tl.constexpr,
+) -> None:  # fmt: skip
     cloud = tl.program_id(0) // tiles
     query_start, queries = cloud_rows(QUERY_OFFSET, cloud)
     start, size = cloud_rows(OFFSET, cloud)

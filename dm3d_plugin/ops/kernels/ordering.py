@@ -12,7 +12,7 @@ BLOCK = 128
 
 
 @triton.jit
-def _turn(x: tensor, axis: tensor, bit: tl.constexpr):
+def _turn(x: tensor, axis: tensor, bit: tl.constexpr) -> tuple[tensor, ...]:
     """Below `bit`: invert x if `axis` has that bit, or else exchange the two."""
     invert = (axis >> bit & 1) * ((1 << bit) - 1)
     exchange = (x ^ axis) & ((1 << bit) - 1 - invert)
@@ -20,7 +20,9 @@ def _turn(x: tensor, axis: tensor, bit: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _index(CELLS: tensor, INDEX: tensor, rows: tensor, HILBERT: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _index(
+    CELLS: tensor, INDEX: tensor, rows: tensor, HILBERT: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(CELLS + 3 * row, row < rows)
     y = tl.load(CELLS + 3 * row + 1, row < rows)

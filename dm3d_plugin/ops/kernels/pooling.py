@@ -8,14 +8,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import Tiling, load_rows, store_rows, this_tile
+from .launch import Tile, load_rows, store_rows, this_tile
 from .resampling import collect
 
+TILE, BACKWARD_TILE = Tile(elements=1024, widest=64), Tile(elements=1024, widest=64)
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _edge(X: tensor, INDEX: tensor, CLOSENESS: tensor, edge: tensor, channel: tensor, live: tensor, has_row: tensor, own: tensor, C: tl.constexpr, HALF: tl.constexpr):
+def _edge(
+    X: tensor, INDEX: tensor, CLOSENESS: tensor, edge: tensor, channel: tensor, live: tensor, has_row: tensor,
+    own: tensor, C: tl.constexpr, HALF: tl.constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
     """An edge's feature (in half 0 the difference to the neighbour, in half 1 the row's own) and its closeness."""
     feature = own
     if HALF == 0:
@@ -24,8 +28,10 @@ def _edge(X: tensor, INDEX: tensor, CLOSENESS: tensor, edge: tensor, channel: te
 
 
 @triton.jit
-def _pool(X: tensor, INDEX: tensor, CLOSENESS: tensor, row: tensor, channel: tensor, live: tensor, has_row: tensor, own: tensor, gain: tensor, beta: tensor,
-          C: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr):
+def _pool(
+    X: tensor, INDEX: tensor, CLOSENESS: tensor, row: tensor, channel: tensor, live: tensor, has_row: tensor,
+    own: tensor, gain: tensor, beta: tensor, C: tl.constexpr, K: tl.constexpr, HALF: tl.constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
     """The pooled score, the largest score, and the reciprocal of the softmax's denominator."""
     top = tl.full(own.shape, -float("inf"), tl.float32)
     for j in tl.static_range(K):
@@ -43,16 +49,25 @@ def _pool(X: tensor, INDEX: tensor, CLOSENESS: tensor, row: tensor, channel: ten
 
 
 @triton.jit
-def _affine(ALPHA: tensor, BETA: tensor, SCALE: tensor, row: tensor, channel: tensor, has_row: tensor, C: tl.constexpr, HALF: tl.constexpr):
+def _affine(
+    ALPHA: tensor, BETA: tensor, SCALE: tensor, row: tensor, channel: tensor, has_row: tensor, C: tl.constexpr,
+    HALF: tl.constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
     scale = tl.full(row.shape, 1.0, tl.float32)
     if HALF == 0:
         scale = tl.load(SCALE + row, has_row, 0.0)
-    return tl.load(ALPHA + HALF * C + channel, channel < C, 0.0), tl.load(BETA + HALF * C + channel, channel < C, 0.0), scale
+    return (
+        tl.load(ALPHA + HALF * C + channel, channel < C, 0.0),
+        tl.load(BETA + HALF * C + channel, channel < C, 0.0),
+        scale,
+    )
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _forward(X: tensor, SCALE: tensor, ALPHA: tensor, BETA: tensor, CLOSENESS: tensor, INDEX: tensor, Y: tensor,
-             rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, K: tl.constexpr) -> None:
+def _forward(
+    X: tensor, SCALE: tensor, ALPHA: tensor, BETA: tensor, CLOSENESS: tensor, INDEX: tensor, Y: tensor, rows: tensor,
+    C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
     row, channel, live = this_tile(rows, C, ROWS, CHANNELS)
     own, has_row = load_rows(X, row, C, channel, live), row < rows
     for half in tl.static_range(2):
@@ -62,8 +77,11 @@ def _forward(X: tensor, SCALE: tensor, ALPHA: tensor, BETA: tensor, CLOSENESS: t
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _backward(X: tensor, SCALE: tensor, ALPHA: tensor, BETA: tensor, CLOSENESS: tensor, INDEX: tensor, DY: tensor, DEDGES: tensor, DOWN: tensor, DSCALE: tensor, DAFFINE: tensor,
-              rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, K: tl.constexpr) -> None:
+def _backward(
+    X: tensor, SCALE: tensor, ALPHA: tensor, BETA: tensor, CLOSENESS: tensor, INDEX: tensor, DY: tensor, DEDGES: tensor,
+    DOWN: tensor, DSCALE: tensor, DAFFINE: tensor, rows: tensor, C: tl.constexpr, ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
     row, channel, live = this_tile(rows, C, ROWS, CHANNELS)
     own, has_row = load_rows(X, row, C, channel, live), row < rows
     down = tl.zeros(own.shape, tl.float32)
@@ -97,7 +115,7 @@ def softmax_pool(
 ) -> Tensor:  # fmt: skip
     y = x.new_empty(len(x), 2 * x.shape[1])
     inputs = [each.contiguous() for each in (x, scale, alpha, beta, closeness, index)]
-    Tiling.of(len(x), x.shape[1], elements=1024, widest=64).launch(_forward, *inputs, y, K=index.shape[1])
+    TILE.launch(_forward, x.shape, *inputs, y, K=index.shape[1])
     return y
 
 
@@ -109,24 +127,27 @@ def softmax_pool_backward(
     dy: Tensor, x: Tensor, scale: Tensor, alpha: Tensor, beta: Tensor, closeness: Tensor, index: Tensor,
     edges: Tensor, bounds: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradients of x and scale, and those of alpha and beta stacked as [2, 2C]."""
-    rows, channels = x.shape
-    tiling = Tiling.of(rows, channels, elements=1024, widest=64)
-    dedges, down = x.new_empty(index.numel(), channels), x.new_empty(x.shape)
-    dscale, daffine = alpha.new_empty(tiling.grid[1], rows), alpha.new_empty(tiling.grid[0], 2, 2 * channels)
+    """The gradient of x, and each tile's share of those of scale [T] and of alpha and beta [2, 2C]."""
+    (down, dscale, daffine), dedges = _empty_gradients(dy, x), x.new_empty(index.numel(), x.shape[1])
     inputs = [each.contiguous() for each in (x, scale, alpha, beta, closeness, index, dy)]
-    tiling.launch(_backward, *inputs, dedges, down, dscale, daffine, K=index.shape[1])
-    return collect(dedges, None, down, edges, bounds), dscale.sum(0), daffine.sum(0)
+    BACKWARD_TILE.launch(_backward, x.shape, *inputs, dedges, down, dscale, daffine, K=index.shape[1])
+    return collect(dedges, None, down, edges, bounds), dscale, daffine
 
 
-@softmax_pool_backward.register_fake
-def _(dy: Tensor, x: Tensor, scale: Tensor, alpha: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return x.new_empty(x.shape), scale.new_empty(scale.shape), alpha.new_empty(2, alpha.shape[0])
+def _empty_gradients(dy: Tensor, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    (rows, channels), (down, across) = x.shape, BACKWARD_TILE.grid(*x.shape)
+    shapes = (across, rows), (down, 2, 2 * channels)
+    return (
+        x.new_empty(x.shape),
+        x.new_empty(shapes[0], dtype=torch.float32),
+        x.new_empty(shapes[1], dtype=torch.float32),
+    )
 
 
 def _gradient(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     dx, dscale, daffine = softmax_pool_backward(dy, *ctx.saved_tensors)
-    return dx, dscale, daffine[0], daffine[1], None, None, None, None
+    return dx, dscale.sum(0), daffine[:, 0].sum(0), daffine[:, 1].sum(0), None, None, None, None
 
 
+softmax_pool_backward.register_fake(_empty_gradients)
 softmax_pool.register_autograd(_gradient, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))

@@ -8,12 +8,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import Tiling, launch, load_rows, store_rows, this_tile
+from .launch import Tile, launch, load_rows, store_rows, this_tile
+
+TILE, PRODUCTS_TILE = Tile(elements=1024), Tile(elements=1024, widest=64)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _blend(SOURCE: tensor, WEIGHT: tensor, INDEX: tensor, Y: tensor,
-           rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, K: tl.constexpr) -> None:
+def _blend(
+    SOURCE: tensor, WEIGHT: tensor, INDEX: tensor, Y: tensor, rows: tensor, C: tl.constexpr, ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
     row, channel, live = this_tile(rows, C, ROWS, CHANNELS)
     y = tl.zeros((ROWS, CHANNELS), tl.float32)
     for j in tl.static_range(K):
@@ -23,10 +27,15 @@ def _blend(SOURCE: tensor, WEIGHT: tensor, INDEX: tensor, Y: tensor,
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _collect(X: tensor, WEIGHT: tensor, BASE: tensor, EDGES: tensor, BOUNDS: tensor, Y: tensor,
-             rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, K: tl.constexpr) -> None:
+def _collect(
+    X: tensor, WEIGHT: tensor, BASE: tensor, EDGES: tensor, BOUNDS: tensor, Y: tensor, rows: tensor, C: tl.constexpr,
+    ROWS: tl.constexpr, CHANNELS: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
     row, channel, live = this_tile(rows, C, ROWS, CHANNELS)
-    first, end = tl.load(BOUNDS + row, row < rows, 0), tl.load(BOUNDS + row + 1, row < rows, 0)
+    first, end = (
+        tl.load(BOUNDS + row, row < rows, 0).to(tl.int32),
+        tl.load(BOUNDS + row + 1, row < rows, 0).to(tl.int32),
+    )
     y = tl.zeros((ROWS, CHANNELS), tl.float32)
     if BASE is not None:
         y = load_rows(BASE, row, C, channel, live)
@@ -44,8 +53,10 @@ def _collect(X: tensor, WEIGHT: tensor, BASE: tensor, EDGES: tensor, BOUNDS: ten
 
 
 @triton.jit(do_not_specialize=["edges"])
-def _edge_products(SOURCE: tensor, DY: tensor, INDEX: tensor, PRODUCTS: tensor,
-                   edges: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr, K: tl.constexpr) -> None:
+def _edge_products(
+    SOURCE: tensor, DY: tensor, INDEX: tensor, PRODUCTS: tensor, edges: tensor, C: tl.constexpr, ROWS: tl.constexpr,
+    CHANNELS: tl.constexpr, K: tl.constexpr,
+) -> None:  # fmt: skip
     edge = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     index, products = tl.load(INDEX + edge, edge < edges, 0), tl.zeros((ROWS, CHANNELS), tl.float32)
     for first in tl.static_range(0, C, CHANNELS):
@@ -60,8 +71,7 @@ def collect(x: Tensor, weight: Tensor | None, base: Tensor | None, edges: Tensor
     """[S, C] `base` plus what each source row's edges carry: rows of x [T * k, C], or of x [T, C] under `weight`."""
     y = x.new_empty(len(bounds) - 1, x.shape[1])
     weight, base = (each if each is None else each.contiguous() for each in (weight, base))
-    tiling = Tiling.of(len(y), y.shape[1], elements=1024)
-    tiling.launch(_collect, x.contiguous(), weight, base, edges, bounds, y, K=len(edges) // len(x))
+    TILE.launch(_collect, y.shape, x.contiguous(), weight, base, edges, bounds, y, K=len(edges) // len(x))
     return y
 
 
@@ -71,8 +81,7 @@ collect.register_fake(lambda x, weight, base, edges, bounds: x.new_empty(bounds.
 @torch.library.custom_op("dm3d::blend", mutates_args=())
 def blend(source: Tensor, weight: Tensor, index: Tensor, edges: Tensor | None, bounds: Tensor | None) -> Tensor:
     y = source.new_empty(len(index), source.shape[1])
-    tiling = Tiling.of(len(y), y.shape[1], elements=1024)
-    tiling.launch(_blend, source.contiguous(), weight.contiguous(), index.contiguous(), y, K=index.shape[1])
+    TILE.launch(_blend, y.shape, source.contiguous(), weight.contiguous(), index.contiguous(), y, K=index.shape[1])
     return y
 
 
@@ -83,9 +92,11 @@ blend.register_fake(lambda source, weight, *_: source.new_empty(weight.shape[0],
 def edge_products(source: Tensor, dy: Tensor, index: Tensor) -> Tensor:
     """[T, k] the dot product of each row of dy with each source row that it reads."""
     products = index.new_empty(index.shape, dtype=torch.float32)
-    tiling = Tiling.of(index.numel(), dy.shape[1], elements=1024, widest=64)
+    shape = index.numel(), dy.shape[1]
     tensors = source.contiguous(), dy.contiguous(), index.contiguous(), products
-    launch(_edge_products, tiling.grid[:1], *tensors, *tiling.sizes, index.shape[1])
+    launch(
+        _edge_products, PRODUCTS_TILE.grid(*shape)[:1], *tensors, *shape, *PRODUCTS_TILE.shape(shape[1]), index.shape[1]
+    )
     return products
 
 

@@ -11,7 +11,7 @@ from .launch import cloud_rows, launch, load_points
 
 
 @triton.jit
-def _farthest(nearest: tensor, i: tensor):
+def _farthest(nearest: tensor, i: tensor) -> tuple[tensor, ...]:
     """Floats that are not negative order like their bits, and an integer reduction is one instruction."""
     bits = nearest.to(tl.int32, bitcast=True)
     top = tl.max(bits, 0)
@@ -42,7 +42,9 @@ def _sample(COORD: tensor, OFFSET: tensor, NEAREST: tensor, CHOSEN: tensor, coun
             while passed < size:
                 j = passed + i
                 far_x, far_y, far_z = load_points(COORD, j.to(tl.int64), j < size)
-                far = tl.minimum(tl.load(NEAREST + start + j, j < size, -1.0), _squared_distances(far_x, far_y, far_z, LAST))
+                far = tl.minimum(
+                    tl.load(NEAREST + start + j, j < size, -1.0), _squared_distances(far_x, far_y, far_z, LAST)
+                )
                 tl.store(NEAREST + start + j, far, j < size)
                 far_top, far_last = _farthest(far, j)
                 last, top = tl.where(far_top > top, far_last, last), tl.maximum(top, far_top)

@@ -14,7 +14,7 @@ BLOCK = 64  # channels of a warp
 # With more registers, fewer than three warps fit a scheduler, and a usual batch no longer runs in one wave.
 BACKWARD_OPTIONS = {"maxnreg": 168}
 WARPS_TO_FILL = 1536
-SHORTEST_CHUNK, LONGEST_CHUNK = 8, 128
+SHORTEST_CHUNK, LONGEST_CHUNK = 6, 128
 LONGEST_WHOLE_SEQUENCE = 272
 
 
@@ -44,7 +44,9 @@ def _carried(chunk: int, x: Tensor, raw: Tensor, bc: Tensor, A: Tensor, *rest: T
     elapsed = A.new_empty(paths, chunks, channels)
     _sweep(scan_sweeps.summarise, chunk, x, raw, bc, A, *rest, summary, elapsed, BACKWARD=backward)
     grid = triton.cdiv(states * channels, 128), paths
-    launch(scan_sweeps.carry, grid, summary, elapsed, A, entry, chunks, channels, states, 128, 16, backward, num_warps=1)
+    launch(
+        scan_sweeps.carry, grid, summary, elapsed, A, entry, chunks, channels, states, 128, 16, backward, num_warps=1
+    )
     return entry
 
 
@@ -75,23 +77,26 @@ def selective_scan_backward(
     dy: Tensor, u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, skip: Tensor, bias: Tensor, place: Tensor,
     entry: Tensor, common_size: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradients of u, raw and bc, and those of A, skip and bias stacked as [P, N + 2, E]."""
+    """The gradients of u and raw; and in shares, so that no atomics are needed, those of bc and of [A, skip, bias]."""
     chunk, is_carried = plan(u, common_size)
-    (paths, states, channels), dy = A.shape, dy.contiguous()
+    dy = dy.contiguous()
     inputs = [each.contiguous() for each in (u, raw, bc, A, bias, place)]
     carried = (entry, _carried(chunk, dy, *inputs[1:], backward=True)) if is_carried else (None, None)
-    du, draw, outflow = u.new_empty(u.shape), raw.new_empty(u.shape), A.new_empty(u.shape)
-    # Each program writes its own partial sums: no atomics, so the gradients repeat bit for bit.
-    dbc = A.new_empty(triton.cdiv(channels, BLOCK), *bc.shape)
-    dweights = A.new_empty(paths, triton.cdiv(u.shape[1], chunk), states + 2, channels)
-    outputs = outflow, du, draw, dbc, dweights
-    _sweep(scan_sweeps.backward, chunk, *inputs, skip.contiguous(), *carried, dy, *outputs, **BACKWARD_OPTIONS)
-    return du, draw, dbc.sum(0), dweights.sum(1)
+    gradients, outflow = _empty_gradients(dy, u, raw, bc, A, common_size), A.new_empty(u.shape)
+    _sweep(
+        scan_sweeps.backward, chunk, *inputs, skip.contiguous(), *carried, dy, outflow, *gradients, **BACKWARD_OPTIONS
+    )
+    return gradients
 
 
 @selective_scan_backward.register_fake
-def _(dy: Tensor, u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return *(each.new_empty(each.shape) for each in (u, raw, bc)), A.new_empty(len(A), A.shape[1] + 2, A.shape[2])
+def _empty_gradients(
+    dy: Tensor, u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    (paths, states, channels), chunk = A.shape, plan(u, rest[-1])[0]
+    dbc = A.new_empty((channels + BLOCK - 1) // BLOCK, *bc.shape)
+    dweights = A.new_empty(paths, (u.shape[1] + chunk - 1) // chunk, states + 2, channels)
+    return u.new_empty(u.shape), raw.new_empty(u.shape), dbc, dweights
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -103,7 +108,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _gradient(ctx: Any, dy: Tensor, _: None) -> tuple[Tensor | None, ...]:
     du, draw, dbc, dweights = selective_scan_backward(dy, *ctx.saved_tensors, ctx.common_size)
-    return du, draw, dbc, dweights[:, :-2], dweights[:, -2], dweights[:, -1], None, None
+    dweights = dweights.sum(1)
+    return du, draw, dbc.sum(0), dweights[:, :-2], dweights[:, -2], dweights[:, -1], None, None
 
 
 selective_scan.register_autograd(_gradient, setup_context=_save)

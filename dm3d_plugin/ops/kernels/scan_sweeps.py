@@ -23,7 +23,9 @@ def _softplus(x: tensor) -> tensor:
 
 
 @triton.jit
-def _place(A: tensor, rows: tensor, chunk: tensor, E: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr):
+def _place(
+    A: tensor, rows: tensor, chunk: tensor, E: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr
+) -> tuple[tensor, ...]:
     """This program's path, first and last row, channels [1, BLOCK], states [STATES, 1], and A in base 2."""
     path, first = tl.program_id(2).to(tl.int64), tl.program_id(0).to(tl.int64) * chunk
     # Hiding wider runs from the compiler makes it lay every tensor out alike, with the states inside the thread.
@@ -48,7 +50,10 @@ def _load_state(STATE: tensor, path: tensor, e: tensor, n: tensor, E: tl.constex
 
 
 @triton.jit
-def _load_row(X: tensor, RAW: tensor, BC: tensor, PLACE: tensor, t: tensor, e: tensor, n: tensor, E: tl.constexpr, N: tl.constexpr):
+def _load_row(
+    X: tensor, RAW: tensor, BC: tensor, PLACE: tensor, t: tensor, e: tensor, n: tensor, E: tl.constexpr,
+    N: tl.constexpr,
+) -> tuple[tensor, ...]:  # fmt: skip
     """The row's input, raw step, B, C and place in its sequence; unconverted, so that nothing waits."""
     x, raw = tl.load(X + t * E + e, e < E, 0.0), tl.load(RAW + t * E + e, e < E, 0.0)
     b, c = tl.load(BC + t * 2 * N + n, n < N, 0.0), tl.load(BC + t * 2 * N + N + n, n < N, 0.0)
@@ -56,8 +61,11 @@ def _load_row(X: tensor, RAW: tensor, BC: tensor, PLACE: tensor, t: tensor, e: t
 
 
 @triton.jit(do_not_specialize=["rows", "chunk"])
-def summarise(X: tensor, RAW: tensor, BC: tensor, A: tensor, BIAS: tensor, PLACE: tensor, SUMMARY: tensor, ELAPSED: tensor, rows: tensor, chunk: tensor,
-              E: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr, BACKWARD: tl.constexpr) -> None:
+def summarise(
+    X: tensor, RAW: tensor, BC: tensor, A: tensor, BIAS: tensor, PLACE: tensor, SUMMARY: tensor, ELAPSED: tensor,
+    rows: tensor, chunk: tensor, E: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr,
+    BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
     """What a chunk alone hands on, and the sum of its steps: the last state, or backwards, with X = dy, the adjoint."""
     path, first, last, e, n, a = _place(A, rows, chunk, E, N, BLOCK, STATES)
     X, RAW, BC = X + path * rows * E, RAW + path * rows * E, BC + path * rows * 2 * N
@@ -65,6 +73,10 @@ def summarise(X: tensor, RAW: tensor, BC: tensor, A: tensor, BIAS: tensor, PLACE
     state, elapsed = tl.zeros((STATES, BLOCK), tl.float32), tl.zeros((1, BLOCK), tl.float32)
     SIGN: tl.constexpr = -1 if BACKWARD else 1
     start, done, final = last if BACKWARD else first, 0, last - first
+    # Nothing passes a chunk's edge where a sequence starts.
+    edge = first if BACKWARD else last + 1
+    done += tl.where(tl.load(PLACE + edge, edge < rows, 0) == 0, chunk, 0)
+    elapsed += tl.where(done > 0, FORGET, 0.0)
     x1, raw1, b1, c1, place1 = _load_row(X, RAW, BC, PLACE, start, e, n, E, N)
     x2, raw2, b2, c2, place2 = _load_row(X, RAW, BC, PLACE, start + SIGN * tl.minimum(1, final), e, n, E, N)
     while done <= final:
@@ -82,13 +94,15 @@ def summarise(X: tensor, RAW: tensor, BC: tensor, A: tensor, BIAS: tensor, PLACE
 
 
 @triton.jit
-def _compose(decay1: tensor, state1: tensor, decay2: tensor, state2: tensor):
+def _compose(decay1: tensor, state1: tensor, decay2: tensor, state2: tensor) -> tuple[tensor, ...]:
     return decay1 * decay2, decay2 * state1 + state2
 
 
 @triton.jit(do_not_specialize=["chunks"])
-def carry(SUMMARY: tensor, ELAPSED: tensor, A: tensor, ENTRY: tensor, chunks: tensor,
-          E: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr, BACKWARD: tl.constexpr) -> None:
+def carry(
+    SUMMARY: tensor, ELAPSED: tensor, A: tensor, ENTRY: tensor, chunks: tensor, E: tl.constexpr, N: tl.constexpr,
+    BLOCK: tl.constexpr, GROUP: tl.constexpr, BACKWARD: tl.constexpr,
+) -> None:  # fmt: skip
     """What each chunk gets from all chunks before it, or after it, from their summaries; GROUP chunks at a time."""
     path, element = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     member, live = tl.arange(0, GROUP)[:, None], element < N * E
@@ -99,7 +113,9 @@ def carry(SUMMARY: tensor, ELAPSED: tensor, A: tensor, ENTRY: tensor, chunks: te
         slot = path * chunks + (chunks - 1 - turn if BACKWARD else turn)
         source, has_source = slot + 1 if BACKWARD else slot - 1, live & (turn > 0) & (turn < chunks)
         decay = tl.exp2(tl.load(ELAPSED + source * E + element % E, has_source, 0.0) * a)
-        decay, entry = tl.associative_scan((decay, tl.load(SUMMARY + source * N * E + element, has_source, 0.0)), 0, _compose)
+        decay, entry = tl.associative_scan(
+            (decay, tl.load(SUMMARY + source * N * E + element, has_source, 0.0)), 0, _compose
+        )
         entry += decay * state
         tl.store(ENTRY + slot * N * E + element, entry, live & (turn < chunks))
         state = tl.sum(tl.where(member == GROUP - 1, entry, 0.0), 0, keep_dims=True)
@@ -107,8 +123,10 @@ def carry(SUMMARY: tensor, ELAPSED: tensor, A: tensor, ENTRY: tensor, chunks: te
 
 
 @triton.jit(do_not_specialize=["rows", "chunk"])
-def forward(U: tensor, RAW: tensor, BC: tensor, A: tensor, BIAS: tensor, PLACE: tensor, SKIP: tensor, ENTRY: tensor, Y: tensor, rows: tensor, chunk: tensor,
-            E: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr) -> None:
+def forward(
+    U: tensor, RAW: tensor, BC: tensor, A: tensor, BIAS: tensor, PLACE: tensor, SKIP: tensor, ENTRY: tensor, Y: tensor,
+    rows: tensor, chunk: tensor, E: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr,
+) -> None:  # fmt: skip
     path, t, last, e, n, a = _place(A, rows, chunk, E, N, BLOCK, STATES)
     U, RAW, Y, BC = U + path * rows * E, RAW + path * rows * E, Y + path * rows * E, BC + path * rows * 2 * N
     skip, bias = tl.load(SKIP + path * E + e, e < E, 0.0), tl.load(BIAS + path * E + e, e < E, 0.0)
@@ -148,8 +166,11 @@ def _store_channel_sums(SUMS: tensor, x: tensor, n: tensor, N: tl.constexpr) -> 
 
 
 @triton.jit(do_not_specialize=["rows", "chunk"])
-def backward(U: tensor, RAW: tensor, BC: tensor, A: tensor, BIAS: tensor, PLACE: tensor, SKIP: tensor, ENTRY: tensor, LATER: tensor, DY: tensor, OUTFLOW: tensor, DU: tensor, DRAW: tensor, DBC: tensor, DWEIGHTS: tensor, rows: tensor, chunk: tensor,
-             E: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr) -> None:
+def backward(
+    U: tensor, RAW: tensor, BC: tensor, A: tensor, BIAS: tensor, PLACE: tensor, SKIP: tensor, ENTRY: tensor,
+    LATER: tensor, DY: tensor, OUTFLOW: tensor, DU: tensor, DRAW: tensor, DBC: tensor, DWEIGHTS: tensor, rows: tensor,
+    chunk: tensor, E: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr, STATES: tl.constexpr,
+) -> None:  # fmt: skip
     """One sweep up, which recomputes the states, and one down, which runs their adjoint. No state is stored.
 
     The gradient of row t's exponent, step * A, is the sum over rows s >= t of what is read of the state kept from
