@@ -1,0 +1,113 @@
+import pytest
+import torch
+
+from dm3d_plugin import build_model
+from dm3d_plugin.errors import InputError
+from dm3d_plugin.models import is_decayed
+
+TASKS = ["classifier", "parts"]
+VARIANTS = [
+    dict(block=dict(paths=["forward"], fusion="sum")),
+    dict(block=dict(paths=["deformable"])),
+    dict(block=dict(paths=["channel", "deformable"], resampling="nearest", reordering="global", fusion="frequency")),
+    dict(block=dict(resampling="off", reordering="wide"), order="z"),
+    dict(block=dict(reordering="hard", gain="off"), order="sampling"),
+    dict(block=dict(resampling="off", reordering="off", gain="off")),
+]
+DEGENERATE = {
+    "one point": torch.ones(1, 3),
+    "all the same": torch.ones(40, 3),
+    "a line": torch.linspace(-1, 1, 40)[:, None].expand(-1, 3),
+    "tiny": torch.linspace(0, 1e-12, 120).view(40, 3),
+    "huge": torch.linspace(0, 100, 120).view(40, 3).sin() * 1e3,
+}
+
+
+def logits_of(outputs):
+    return outputs.get("cls_logits", outputs.get("seg_logits"))
+
+
+def test_the_papers_classifier_has_the_papers_parameters():
+    head = dict(type="DM3DClsHead", num_classes=40)
+    model = build_model(dict(type="DM3DClassifier", backbone=dict(type="DM3D-v1m1"), head=head))
+    assert sum(parameter.numel() for parameter in model.parameters()) == 9_743_220
+    spared = {name.rpartition(".")[2] for name, each in model.named_parameters() if not is_decayed(name, each)}
+    assert spared >= {"bias", "alpha", "beta", "class_token", "class_position", "log_sigma", "A_log", "skip"}
+
+
+@pytest.mark.parametrize(("task", "variant"), [*[(task, {}) for task in TASKS], *[(TASKS[0], v) for v in VARIANTS]])
+def test_every_parameter_learns_and_no_cloud_depends_on_its_batch(task, variant, tiny_model, batch_of, assert_near):
+    model = tiny_model(task, in_channels=6, radius=0.6, drop_path=0, **variant)
+    clouds = [torch.rand(size, 6) * scale for size, scale in [(60, 1), (5, 1), (200, 30)]]
+    outputs = model(batch_of(clouds))
+    assert list(outputs) == ["loss"]
+    outputs["loss"].backward()
+    assert [name for name, parameter in model.named_parameters() if parameter.grad is None] == []
+    model.eval()
+    alone = [logits_of(model(batch_of([cloud]))).clamp(min=-99) for cloud in clouds]
+    for order in [0, 1, 2], [2, 1, 0]:
+        torch.manual_seed(order[0])
+        together = logits_of(model(batch_of([clouds[i] for i in order]))).clamp(min=-99)
+        assert (together - torch.cat([alone[i] for i in order])).abs().max() < 1e-4
+
+
+def test_the_offsets_get_a_gradient(tiny_model, batch_of):
+    model = tiny_model(radius=0.6, drop_path=0, block=dict(squeeze_channels=8))
+    model(batch_of([torch.rand(50, 3), torch.rand(40, 3)]))["loss"].backward()
+    for name, parameter in model.backbone.blocks[0].mixer.deformation.named_parameters():
+        assert parameter.grad.abs().max() > 0, name
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_degenerate_clouds_give_finite_outputs_and_gradients(task, dtype, tiny_model, batch_of, device):
+    for name, cloud in DEGENERATE.items():
+        model = tiny_model(task)
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            loss = model(batch_of([cloud, torch.rand(30, 3)]))["loss"]
+            assert logits_of(model.eval()(batch_of([cloud]))).isfinite().all(), name
+        loss.backward()
+        assert all(parameter.grad.isfinite().all() for parameter in model.parameters()), name
+
+
+def test_extra_features_count(tiny_model, batch_of):
+    model, cloud = tiny_model(in_channels=6).eval(), torch.rand(50, 6)
+    other = torch.cat([cloud[:, :3], torch.rand(50, 3)], 1)
+    assert not torch.allclose(model(batch_of([cloud]))["cls_logits"], model(batch_of([other]))["cls_logits"])
+
+
+def test_evaluation_masks_the_parts_of_other_categories(tiny_model, batch_of, device):
+    batch = batch_of([torch.rand(30, 3), torch.rand(70, 3)]) | {"cls_token": torch.tensor([0, 1], device=device)}
+    is_masked = tiny_model("parts").eval()(batch)["seg_logits"] < -1000
+    assert is_masked.tolist() == [[False, False, True, True, True]] * 30 + [[True, True, False, False, False]] * 70
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (dict(offset=torch.tensor([0, 20])), "Cloud 0 of the batch is empty"),
+        (dict(offset=torch.tensor([10, 19])), "`coord` has 20 rows, but `offset` ends at 19"),
+        (dict(coord=torch.rand(20, 3).index_fill(0, torch.tensor([12]), torch.nan)), "1 points have NaN.*cloud 1"),
+        (dict(coord=torch.rand(2, 10, 3)), r"`coord` must be \[N, 3\]"),
+        (dict(feat=None), "3 features beside xyz"),
+        (dict(cls_token=torch.tensor([0, 2])), r"one category in 0\.\.1"),
+    ],
+)
+def test_a_bad_batch_is_named(change, message, tiny_model, batch_of, device):
+    batch = batch_of([torch.rand(10, 6)] * 2) | {k: v if v is None else v.to(device) for k, v in change.items()}
+    with pytest.raises(InputError, match=message):
+        tiny_model("parts", in_channels=6)(batch)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "message"),
+    [
+        (dict(widht=3), "unexpected keyword argument 'widht'"),
+        (dict(block=dict(reordering="soft")), "Unknown reordering 'soft'; choose one of window"),
+        (dict(block=dict(paths=["backward"])), "list one or more of forward"),
+        (dict(channels=32), "group_size, 6, must divide the inner width, 64"),
+    ],
+)
+def test_a_bad_config_is_named(backbone, message, tiny_model):
+    with pytest.raises(InputError, match=message):
+        tiny_model(**backbone)

@@ -1,0 +1,102 @@
+"""The compiled and captured step against the plain one."""
+
+import pytest
+import torch
+
+import dm3d_plugin
+from dm3d_plugin import ops
+from dm3d_plugin.training.optimization import build_optimizer, build_scheduler
+from dm3d_plugin.training.options import load_config
+from dm3d_plugin.training.step import TrainingStep
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+STEPS = 24
+
+
+def batch_of(clouds, seed):
+    generator = torch.Generator().manual_seed(seed)
+    category = torch.arange(clouds) % 4
+    coord = torch.rand(clouds, 256, 3, generator=generator) * (
+        1 + category[:, None, None] * torch.tensor([0.3, 0, -0.2])
+    )
+    return {"coord": coord.flatten(0, 1), "offset": torch.arange(1, clouds + 1) * 256, "category": category}
+
+
+def build_step(**options):
+    without_chance = {"model.backbone.drop_path": 0.0, "model.head.dropout": 0.0, "augment": [], "enable_amp": False}
+    config = load_config("modelnet40_small", {"epoch": 2, "optimizer.lr": 5e-4})
+    for key, value in (without_chance | options).items():
+        *parents, last = key.split(".")
+        node = config
+        for parent in parents:
+            node = node[parent]
+        node[last] = value
+    torch.manual_seed(0)
+    model = dm3d_plugin.build_model(config.model.to_dict()).cuda()
+    optimizer = build_optimizer(config, model)
+    return TrainingStep(model, optimizer, build_scheduler(config, optimizer, STEPS // 2), config, STEPS // 2)
+
+
+def train(step):
+    """Two epochs, each with a smaller last batch and an evaluation."""
+    losses = []
+    for number in range(STEPS):
+        index = number % (STEPS // 2)
+        losses.append(step(batch_of(6 if index == STEPS // 2 - 1 else 16, number), index))
+        if index == STEPS // 2 - 1:
+            with torch.no_grad():
+                losses.append(step.model.eval()({k: v.cuda() for k, v in batch_of(5, 99).items()})["loss"])
+            step.model.train()
+    return torch.stack(losses).cpu()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"gradient_accumulation_steps": 2}, {"enable_amp": True, "amp_dtype": "float16"}]
+)
+def test_replaying_graphs_changes_nothing(options):
+    captured = build_step(cuda_graphs=True, compile=False, **options)
+    torch.testing.assert_close(
+        train(captured), train(build_step(cuda_graphs=False, compile=False, **options)), rtol=2e-2, atol=0
+    )
+    assert captured.graphs.recordings
+    assert all(isinstance(group["lr"], float) for group in captured.optimizer.state_dict()["param_groups"])
+
+
+def test_the_fast_path_follows_the_reference_paths_loss_curve():
+    fast = train(build_step(cuda_graphs=True, compile=True, enable_amp=True))
+    with ops.use_backend("torch"):
+        reference = train(build_step())
+    assert reference[-2] < 0.8 * reference[0]
+    torch.testing.assert_close(fast, reference, rtol=5e-2, atol=0)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_training_repeats_bit_for_bit_in_deterministic_mode(compile, monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    try:
+        steps = [build_step(compile=compile, enable_amp=True) for _ in range(2)]
+        assert torch.equal(*(train(step) for step in steps))
+        assert all(map(torch.equal, steps[0].parameters, steps[1].parameters))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_replayed_step_never_waits_for_the_device():
+    step, batch = build_step(compile=False), {key: value.pin_memory() for key, value in batch_of(16, 0).items()}
+    first = [step(batch, 0) for _ in range(5)][0]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        last = [step(batch, 0) for _ in range(5)][-1]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert last < first
+
+
+def test_accelerated_inference_gives_the_models_logits(assert_near):
+    model = build_step().model.eval()
+    fast = dm3d_plugin.accelerate(model)
+    for seed in range(6):
+        batch = {key: value.cuda() for key, value in batch_of(4, seed).items()}
+        assert_near(fast(batch)["cls_logits"], model(batch)["cls_logits"], 3e-2)
+    assert fast.graphs.recordings
