@@ -78,7 +78,7 @@ class GridConv(nn.Module):
         self.norm, self.proj = nn.LayerNorm(channels), nn.Linear(channels, channels)
 
     def forward(self, x: Tensor, adjacent: Tensor) -> Tensor:
-        return x + self.proj(F.gelu(ops.grid_conv(self.norm(x), self.weight, adjacent)))
+        return x + self.proj(F.gelu(self.norm(ops.grid_conv(x, self.weight, adjacent))))
 
 
 class Stage(nn.Module):
