@@ -11,6 +11,7 @@ epoch = 300
 evaluate = True
 eval_interval = 10  # evaluate and save every so many epochs, and at the last
 eval_epoch = 1  # Pointcept's launcher needs a divisor of `epoch` here
+test_votes = 0  # if set, a classifier's test also scores the mean logits of so many augmented copies
 log_interval = 50  # steps between readings of the loss
 
 batch_size = 32  # over all GPUs, as are the next three

@@ -12,11 +12,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", type=user_path, metavar="FILE", help="a model.safetensors or a checkpoint")
     parser.add_argument("--out", type=user_path, metavar="DIR", help="where to write metrics.json, tables and pictures")
     parser.add_argument("--overwrite", action="store_true", help="replace an earlier test's results in --out")
+    parser.add_argument("--votes", type=int, metavar="N", help="also score the mean logits of N augmented copies")
     add_engine(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = config_from(arguments, weight=arguments.weights, save_path=arguments.out, overwrite=arguments.overwrite)
+    config = config_from(
+        arguments,
+        test_votes=arguments.votes,
+        weight=arguments.weights,
+        save_path=arguments.out,
+        overwrite=arguments.overwrite,
+    )
     named_out = arguments.out or any(option.startswith("save_path=") for option in arguments.options)
     out = user_path(config.save_path) if named_out else None
     if out is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..data.batch import Batch, per_point
+from ..models.autoencoder import nearest_squared
 
 Results = dict[str, Any]  # what metrics.json holds: fractions, and a `per_class` list of rows
 Output = Mapping[str, torch.Tensor]
@@ -140,4 +141,28 @@ class PartIoU(Metric):
         return [draw_labels(clouds, folder / "predictions.png", title)]
 
 
-METRICS: dict[str, type[Metric]] = {"classification": Accuracy, "part_segmentation": PartIoU}
+class Reconstruction(Metric):
+    """How near the masked patches' predicted points lie to their true ones, averaged over the clouds."""
+
+    scores = ("f_score", "chamfer_distance")
+    NEAR = 0.05  # within this distance, a point counts for the F-score's precision or recall
+
+    def __init__(self, data: Mapping[str, Any], device: torch.device) -> None:
+        self.totals = torch.zeros(3, dtype=torch.float64, device=device)  # Σ F-score, Σ Chamfer distance, clouds
+
+    def update(self, batch: Batch, output: Output) -> None:
+        squared = torch.stack(nearest_squared(output["predicted_patches"], output["true_patches"])).flatten(2).double()
+        precision, recall = (squared < self.NEAR**2).double().mean(2)
+        f_score = 2 * precision * recall / (precision + recall).clamp(min=1e-12)
+        self.totals += torch.stack([f_score, squared.mean(2).sum(0), torch.ones_like(f_score)]).sum(1)
+
+    def results(self) -> Results:
+        f_score, chamfer, clouds = self.totals.tolist()
+        return {"f_score": f_score / clouds, "chamfer_distance": chamfer / clouds, "samples": int(clouds)}
+
+
+METRICS: dict[str, type[Metric]] = {
+    "classification": Accuracy,
+    "part_segmentation": PartIoU,
+    "pretraining": Reconstruction,
+}

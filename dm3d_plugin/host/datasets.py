@@ -7,6 +7,7 @@ from typing import Any
 from pointcept.datasets.builder import DATASETS
 from pointcept.datasets.defaults import DefaultDataset
 from pointcept.datasets.modelnet import ModelNetDataset
+from pointcept.datasets.scanobjectnn import ScanObjectNNDataset, ScanObjectNNHardestDataset
 from pointcept.datasets.shapenet_part import ShapeNetPartDataset
 from pointcept.datasets.transform import TRANSFORMS as HOST_TRANSFORMS
 from pointcept.datasets.transform import Compose
@@ -77,6 +78,16 @@ class DM3DShapeNetPartDataset(Cached, ShapeNetPartDataset):
 @DATASETS.register_module()
 class DM3DModelNetDataset(Cached, ModelNetDataset):
     """Pointcept's constructor is not run: it unpickles a record file from the data folder, which may be stale."""
+
+
+@DATASETS.register_module()
+class DM3DScanObjectNNDataset(Cached, ScanObjectNNDataset):
+    """Pointcept's estimates normals with Open3D at every read, and crashes if told not to."""
+
+
+@DATASETS.register_module()
+class DM3DScanObjectNNHardestDataset(Cached, ScanObjectNNHardestDataset):
+    """The same, for PB-T50-RS."""
 
 
 for _name in READERS.keys() - DATASETS.module_dict.keys():

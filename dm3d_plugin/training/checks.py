@@ -34,6 +34,8 @@ def check_settings(config: Config, world: int = 1) -> None:
         raise InputError(f"batch_size={config.batch_size} cannot be shared evenly among {world} GPUs.")
     if config.mix_prob and config.task in ("classification", "part_segmentation"):
         raise InputError("mix_prob joins clouds but not their categories, so it is only for scenes.")
+    if require_count("test_votes", config.get("test_votes", 0), least=0) and config.task != "classification":
+        raise InputError(f"Voting is for classification, and this config's task is {config.task}.")
     _check_classes(config)
     for split in splits_of(config):
         if split["type"] in READERS and not split.get("test_mode"):
@@ -47,7 +49,10 @@ def _check_classes(config: Config) -> None:
         if value != count:
             raise InputError(f"data.names lists {count} classes, but {key} has {value}.")
     for split in splits_of(config):
-        if list(split.get("class_names", config.data.get("names", ()))) != list(config.data.get("names", ())):
+        is_fold = "way" in split  # which has only some of its class_names
+        if not is_fold and list(split.get("class_names", config.data.get("names", ()))) != list(
+            config.data.get("names", ())
+        ):
             raise InputError("Each split's class_names must be the same as data.names.")
 
 

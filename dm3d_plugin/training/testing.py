@@ -6,14 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.utils.data import DataLoader
 
+from ..data.augment import Augmentation
 from ..data.dataset import evaluation_loader, rank_and_world
+from ..data.transforms import feature_keys
 from ..errors import InputError
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.metrics import Results
+from ..evaluation.report import format_scores
+from ..evaluation.voting import Voting
 from ..models.weights import load_weights
 from .config import Config
-from .run import describe_device
+from .run import describe_device, seed_everything
 
 logger = logging.getLogger(__name__)
 
@@ -34,11 +39,30 @@ def score(
     model: nn.Module, config: Config, build_dataset: Callable[[Mapping[str, Any]], Any], out: Path | None, engine: str
 ) -> Results:
     """Evaluate on the config's test split. The first rank reports, and writes to `out` if that is given."""
-    rank, world = rank_and_world()
-    dataset = build_dataset(config.data.test)
-    loader = evaluation_loader(dataset, per_rank(config.batch_size_test), (config.num_worker or 0) // world)
-    evaluator = Evaluator(model, loader, config.task, config.data)
+    evaluator = Evaluator(model, _test_loader(build_dataset(config.data.test), config), config.task, config.data)
     results = {**evaluator.evaluate(), "engine": engine}
-    if rank == 0:
+    if config.get("test_votes"):
+        results["voting"] = _score_by_voting(model, config, build_dataset)
+    if rank_and_world()[0] == 0:
         evaluator.report(results, out)
+        if voting := results.get("voting"):
+            scores = format_scores(voting, evaluator.scores)
+            logger.info(f"With {voting['votes']} votes (seed {voting['seed']}): {scores}")
     return results
+
+
+def _test_loader(dataset: Any, config: Config) -> DataLoader:
+    return evaluation_loader(dataset, per_rank(config.batch_size_test), (config.num_worker or 0) // rank_and_world()[1])
+
+
+def _score_by_voting(model: nn.Module, config: Config, build_dataset: Callable[[Mapping[str, Any]], Any]) -> Results:
+    """Each vote sees a test cloud as training would: after the training split's transforms, and `augment`."""
+    if not config.augment:
+        raise InputError("Voting draws its copies by the config's `augment` list, which is empty.")
+    transform, seed = config.data.train.get("transform"), config.seed or 0
+    seed_everything(seed)  # for any random transforms of Pointcept's
+    voting = Voting(model, Augmentation(config.augment, feature_keys(transform)), config.test_votes, seed)
+    loader = _test_loader(build_dataset({**config.data.test, "transform": transform}), config)
+    evaluator = Evaluator(voting, loader, config.task, config.data)
+    results = evaluator.evaluate()
+    return {"votes": config.test_votes, "seed": seed, **{score: results[score] for score in evaluator.scores}}

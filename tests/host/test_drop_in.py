@@ -1,5 +1,6 @@
 """DM3D among Pointcept's untouched classes and scripts. The Python comes from docs/pointcept.md."""
 
+import multiprocessing
 import os
 import re
 import subprocess
@@ -33,6 +34,7 @@ def train_with_stock_classes(path, options):
     from pointcept.engines.train import Trainer
 
     run = {"epoch": 1, "eval_epoch": 1, "batch_size": 3, "num_worker": 1, "enable_wandb": False}
+    multiprocessing.set_start_method("fork", force=True)  # as in a process that was not itself spawned
     trainer = Trainer(default_setup(default_config_parser(str(path), run | options)))
     trainer.train()
     return trainer

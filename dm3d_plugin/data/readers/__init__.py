@@ -1,15 +1,20 @@
 """One reader for each data set's layout. An entry in READERS serves both engines."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from .base import Reader
+from .fewshot import open_fold
 from .modelnet import ModelNet
+from .scanobjectnn import ScanObjectNN, ScanObjectNNHardest
 from .shapenetpart import ShapeNetPart
 from .synthetic import SyntheticParts
 
-READERS: dict[str, type[Reader]] = {
+READERS: dict[str, Callable[..., Reader]] = {
     "DM3DModelNetDataset": ModelNet,
+    "DM3DModelNetFewShotDataset": open_fold,
+    "DM3DScanObjectNNDataset": ScanObjectNN,
+    "DM3DScanObjectNNHardestDataset": ScanObjectNNHardest,
     "DM3DShapeNetPartDataset": ShapeNetPart,
     "DM3DSyntheticPartsDataset": SyntheticParts,
 }
