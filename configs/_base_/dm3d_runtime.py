@@ -22,6 +22,8 @@ gradient_accumulation_steps = 1
 clip_grad = None
 enable_amp = True  # in training on CUDA; evaluation and the CPU use float32
 amp_dtype = "bfloat16"
+cuda_graphs = True  # replay the step, on one GPU
+compile = "auto"  # on a GPU, if the run is long enough to repay it
 
 optimizer = dict(type="AdamW", lr=5e-4, weight_decay=0.05)
 param_dicts = None

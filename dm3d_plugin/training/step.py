@@ -17,7 +17,7 @@ from ..models.acceleration import CompiledLayers, GraphCache, is_capturable
 from .config import Config
 
 AMP_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
-STEPS_THAT_REPAY_COMPILING = 15_000
+STEPS_THAT_REPAY_COMPILING = 8_000
 
 
 class TrainingStep:
@@ -35,13 +35,11 @@ class TrainingStep:
         self.clip_norm = config.clip_grad
         self.accumulation, self.batches_per_epoch = config.gradient_accumulation_steps, batches_per_epoch
         self.layers = CompiledLayers(model, self._should_compile(config))
-        self.graphs = (
-            GraphCache(self.learn, self.device) if config.get("cuda_graphs", True) and self._can_capture() else None
-        )
+        self.graphs = GraphCache(self.learn, self.device) if config.cuda_graphs and self._can_capture() else None
         self.device_rates = [torch.zeros((), device=self.device) for _ in optimizer.param_groups]
 
     def _should_compile(self, config: Config) -> bool:
-        wanted = config.get("compile", "auto")
+        wanted = config.compile
         if wanted not in (True, False, "auto"):
             raise InputError(f'compile is True, False or "auto", not {wanted!r}.')
         is_long = config.epoch * self.batches_per_epoch >= STEPS_THAT_REPAY_COMPILING
