@@ -20,6 +20,7 @@ from ..errors import InputError
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.metrics import Results
 from ..evaluation.report import write_metrics
+from ..inspection.monitor import Monitor
 from ..models.weights import ModelCard, load_weights, read_checkpoint, save_weights
 from ..ops import describe_backend
 from .checkpoint import check_resumable, recipe_of, write_checkpoint
@@ -68,6 +69,8 @@ class Run:
         self.config, self.step, self.loader, self.engine = config, step, loader, engine
         self.model: nn.Module = step.model.module if isinstance(step.model, DistributedDataParallel) else step.model
         self.evaluator = None if val_loader is None else Evaluator(self.model, val_loader, config.task, config.data)
+        card, watched = model_card(config), loader if val_loader is None else val_loader
+        self.monitor = Monitor(self.model, watched.dataset, card.class_names, card.up, held_out=val_loader is not None)
         self.folder = folder
         self.progress = Progress(config.epoch, len(loader), config.log_interval, self.write_scalars)
         self.rank = rank_and_world()[0]
@@ -164,6 +167,7 @@ class Run:
             "history": json.dumps([self.results, self.best, self.progress.seconds, self.progress.latest]),
         }
         write_checkpoint(self.folder.last_checkpoint, checkpoint)
+        self.monitor.write(self.writers, self.epoch)
 
     def finish(self) -> None:
         """Report the last epoch's results, and beside them the best epoch's."""
