@@ -36,12 +36,12 @@ class _WandbWriter:
         import wandb
 
         self.log = wandb.log
-        for family in ("params", "train_batch", "train", "val"):
+        for family in ("params", "train_batch", "train", "val", "deformation"):
             wandb.define_metric(f"{family}/*", step_metric=self._axis(family))
 
     @staticmethod
     def _axis(family: str) -> str:
-        return "Epoch" if family in ("train", "val") else "Iter"
+        return "Epoch" if family in ("train", "val", "deformation") else "Iter"
 
     def add_scalar(self, tag: str, value: float, step: int) -> None:
         self.log({tag: value, self._axis(tag.partition("/")[0]): step})
