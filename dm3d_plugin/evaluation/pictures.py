@@ -25,7 +25,7 @@ def draw_labels(clouds: list[LabelledCloud], path: Path, title: str) -> Path:
     figure = Figure(figsize=(max(8, 2 * len(clouds)), 4.8), layout="constrained")
     grid = figure.subplots(2, len(clouds), squeeze=False)
     for cloud, column in zip(clouds, grid.T, strict=True):
-        right, up, towards = _view(cloud.coord)
+        right, up, towards = oblique_view(cloud.coord)
         order = np.argsort(towards)
         present = np.union1d(cloud.truth, cloud.predicted)
         for axes, labels in zip(column, (cloud.truth, cloud.predicted), strict=True):
@@ -37,7 +37,7 @@ def draw_labels(clouds: list[LabelledCloud], path: Path, title: str) -> Path:
         column[1].set_xlabel(f"{np.mean(cloud.truth == cloud.predicted):.1%} of points right", fontsize=9)
     grid[0, 0].set_ylabel("truth")
     grid[1, 0].set_ylabel("prediction")
-    return _save(figure, path, title)
+    return save_figure(figure, path, title)
 
 
 def draw_confusion(confusion: list[list[int]], names: list[str], path: Path, title: str) -> Path:
@@ -51,17 +51,17 @@ def draw_confusion(confusion: list[list[int]], names: list[str], path: Path, tit
     axes.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
     axes.set(xlabel="predicted class", ylabel="true class")
     figure.colorbar(image, shrink=0.6, label="share of the true class")
-    return _save(figure, path, title)
+    return save_figure(figure, path, title)
 
 
-def _view(coord: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def oblique_view(coord: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Screen coordinates and nearness, seen from a little above and to one side."""
     x, y, z = coord.T
     right, front = x * np.cos(TURN) - z * np.sin(TURN), x * np.sin(TURN) + z * np.cos(TURN)
     return right, y * np.cos(TILT) - front * np.sin(TILT), y * np.sin(TILT) + front * np.cos(TILT)
 
 
-def _save(figure: Figure, path: Path, title: str) -> Path:
+def save_figure(figure: Figure, path: Path, title: str) -> Path:
     figure.suptitle(title, fontsize=11, parse_math=False)
     with atomic_path(path) as temporary:
         figure.savefig(temporary, format="png", dpi=110)

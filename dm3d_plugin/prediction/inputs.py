@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..data import batch, files
 from ..data.batch import Batch, select_points, to_device
@@ -36,6 +36,12 @@ def device_of(model: nn.Module) -> torch.device:
 
 def is_classifier(model: nn.Module) -> bool:
     return "Classifier" in card_of(model).model["type"]
+
+
+def finite(logits: Tensor) -> Tensor:
+    if not logits.isfinite().all():
+        raise InputError("The model's predictions are not finite. Its weights have diverged, or are damaged.")
+    return logits.float()
 
 
 def open_cloud(source: Source) -> files.Cloud:

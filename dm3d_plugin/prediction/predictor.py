@@ -6,16 +6,18 @@ from typing import Any, overload
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..data import batch, files
-from ..data.samples import object_points
+from ..data.samples import object_points, scene_points
+from ..data.tiles import TILE_POINTS
 from ..errors import InputError
 from . import inputs
 from .categories import category_names, find_category, infer_categories
-from .inputs import Source
+from .inputs import Source, finite
 from .nearest import spread_labels
 from .results import Classification, Prediction, Segmentation
+from .scenes import SceneLabeller
 
 # A batch is full at so many clouds, or so many points that the model sees, or so many that wait for their labels.
 BATCH_CLOUDS = {"cpu": 8, "cuda": 32}
@@ -34,7 +36,14 @@ class Opened:
 class Predictor:
     """Its options are those of `predict`, and are checked before any file is read."""
 
-    def __init__(self, model: nn.Module, up: str | None = None, category: str | None = None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        up: str | None = None,
+        category: str | None = None,
+        scale: float | None = None,
+        tile_points: int | None = None,
+    ) -> None:
         self.model, self.card, self.up = model, inputs.card_of(model), up
         self.device = inputs.device_of(model)
         inputs.check_up(self.card, up)
@@ -42,6 +51,13 @@ class Predictor:
         self.is_classifier = inputs.is_classifier(model)
         self.categories = category_names(model)
         self.category = None if category is None else find_category(model, str(category))
+        self.scale, self.scenes = scale, None
+        if not self.card.is_for_objects:
+            self.scenes = SceneLabeller(model, TILE_POINTS if tile_points is None else tile_points)
+        elif scale is not None or tile_points is not None:
+            raise InputError("A scale and tiles are for scenes. This model takes objects, whatever their size.")
+        if scale is not None and not 0 < scale < np.inf:
+            raise InputError(f"The scale must be a positive number, not {scale}.")
 
     def each(self, sources: Iterable[Source]) -> Iterator[Prediction | InputError]:
         """A result for each source in turn, or the error that says why it has none."""
@@ -58,13 +74,14 @@ class Predictor:
 
     def _open(self, source: Source) -> Opened:
         cloud = inputs.open_cloud(source)
-        seen = object_points(cloud)
-        return Opened(cloud, seen, inputs.upright_sample(self.model, seen, self.up))
+        seen = scene_points(cloud, self.scenes.grid_size / (self.scale or 1)) if self.scenes else object_points(cloud)
+        sample = inputs.upright_sample(self.model, seen, self.up)
+        return Opened(cloud, seen, {**sample, "coord": sample["coord"] * self.scale} if self.scale else sample)
 
     def _is_full(self, opened: list[Opened]) -> bool:
         kind = "cuda" if self.device.type == "cuda" else "cpu"
         return (
-            len(opened) >= BATCH_CLOUDS[kind]
+            len(opened) >= (1 if self.scenes else BATCH_CLOUDS[kind])
             or sum(len(item.cloud) for item in opened) >= WAITING_POINTS
             or (not self.is_classifier and sum(len(item.seen) for item in opened) >= BATCH_POINTS[kind])
         )
@@ -75,11 +92,23 @@ class Predictor:
         try:
             self.model.eval()
             with torch.no_grad():
-                results = iter(self._objects(opened) if opened else ())
+                results = iter(self._run(opened) if opened else ())
         finally:
             for module, training in modes.items():
                 module.training = training
         return [next(results) if isinstance(item, Opened) else item for item in waiting]
+
+    def _run(self, opened: list[Opened]) -> Sequence[Prediction | InputError]:
+        if self.scenes is None:
+            return self._objects(opened)
+        [item] = opened
+        try:
+            classes, notes = self.scenes.label(item.sample)
+        except InputError as error:
+            return [InputError(f"{item.cloud.source or 'The scene'}: {error}")]
+        result = self._segmentation(item, item.seen.coord, classes, self.scenes.classes)
+        result.notes += notes
+        return [result]
 
     def _objects(self, opened: list[Opened]) -> Sequence[Prediction]:
         joined, rows = inputs.object_batch(self.model, [item.sample for item in opened])
@@ -133,12 +162,6 @@ class Predictor:
         )
 
 
-def finite(logits: Tensor) -> Tensor:
-    if not logits.isfinite().all():
-        raise InputError("The model's predictions are not finite. Its weights have diverged, or are damaged.")
-    return logits.float()
-
-
 def _notes(item: Opened) -> list[str]:
     return [f"only {len(item.seen)} points, too few for a reliable result"] if len(item.seen) < FEW_POINTS else []
 
@@ -155,6 +178,8 @@ def predict(model: nn.Module, source: Source | list[Source], **options: Any) -> 
 
     - `up`: the source's up axis, "x", "y" or "z", if it is not the model's (`model.card.up`).
     - `category`: for parts, the shape's category. Without it, the category is inferred.
+    - `scale`: for scenes, the factor from the source's unit to the model's, such as 0.001 for millimetres.
+    - `tile_points`: for scenes, the most points that the model takes at once, after its grid has thinned them.
     """
     is_list = isinstance(source, list)
     results = []
