@@ -11,6 +11,8 @@ from .batch import Batch, cloud_sizes, per_point, select_points
 from .builder import build_from, require_count
 from .transforms import Configs
 
+VECTOR_KEYS = ("coord", "normal", "color")
+
 
 def _uniform(batch: Batch, columns: int, low: float, high: float) -> torch.Tensor:
     """Random numbers for each cloud: [B, columns]."""
@@ -92,31 +94,78 @@ class Rotate:
         return {**batch, **{key: turn(batch[key]) for key in ("coord", "normal") if key in batch}}
 
 
+class Flip:
+    """Mirror half of the clouds along x."""
+
+    def __call__(self, batch: Batch) -> Batch:
+        signs = per_point(F.pad(_uniform(batch, 1, 0, 1).round() * 2 - 1, (0, 2), value=1.0), batch)
+        return {**batch, **{key: batch[key] * signs for key in ("coord", "normal") if key in batch}}
+
+
+class ColorJitter:
+    """Change each cloud's brightness by a share of up to `brightness`, and add up to `tint` to each channel (0..1)."""
+
+    def __init__(self, brightness: float = 0.3, tint: float = 0.1) -> None:
+        self.brightness, self.tint = abs(brightness), abs(tint)
+
+    def __call__(self, batch: Batch) -> Batch:
+        if "color" not in batch:
+            return batch
+        gain = per_point(_uniform(batch, 1, 1 - self.brightness, 1 + self.brightness), batch)
+        tint = per_point(_uniform(batch, 3, -self.tint, self.tint), batch)
+        return {**batch, "color": (batch["color"] * gain + tint).clamp(0, 1)}
+
+
+class Crop:
+    """Keep the `count` points of each cloud that lie nearest to a random one, if possible one with a label."""
+
+    def __init__(self, count: int) -> None:
+        self.count = require_count("DM3DCrop's count", count)
+
+    def __call__(self, batch: Batch) -> Batch:
+        if max(batch["sizes"]) <= self.count:
+            return batch
+        coord, rows, first = batch["coord"], [], 0
+        merit = torch.rand(len(coord), device=coord.device) + (batch["segment"] >= 0 if "segment" in batch else 0)
+        for cloud, merits in zip(coord.split(batch["sizes"]), merit.split(batch["sizes"]), strict=True):
+            squared = (cloud - cloud[merits.argmax()[None]]).square().sum(1)
+            rows.append(first + squared.topk(min(self.count, len(cloud)), largest=False, sorted=False).indices)
+            first += len(cloud)
+        cropped = select_points(batch, torch.cat(rows))
+        cropped.pop("points_per_cloud", None)
+        offset = cloud_sizes(batch).clamp(max=self.count).cumsum(0)
+        return {**cropped, "offset": offset, "sizes": tuple(map(len, rows))}
+
+
 AUGMENTATIONS: dict[str, Callable[..., Callable[[Batch], Batch]]] = {
     "DM3DResample": Resample,
     "DM3DScale": Scale,
     "DM3DShift": Shift,
     "DM3DRotate": Rotate,
+    "DM3DFlip": Flip,
+    "DM3DColorJitter": ColorJitter,
+    "DM3DCrop": Crop,
 }
 
 
 class Augmentation:
-    """A config's `augment` list, for batches from `to_device`. Coordinates and normals inside `feat` follow suit."""
+    """A config's `augment` list, for batches from `to_device`. Coordinates, normals and colour in `feat` follow suit."""
 
     def __init__(self, configs: Configs, feat_keys: Sequence[str] = ()) -> None:
         self.steps = [build_from(AUGMENTATIONS, config, "augmentation") for config in configs]
-        self.feat_widths = {key: 3 if key in ("coord", "normal", "color") else 1 for key in feat_keys}
+        self.feat_widths = {key: 3 if key in VECTOR_KEYS else 1 for key in feat_keys}
 
     def __call__(self, batch: Batch) -> Batch:
         if not self.steps:
             return batch
-        if "normal" in self.feat_widths:
-            batch = {**batch, "normal": self._split_feat(batch)["normal"]}
+        if self.feat_widths:
+            fields = self._split_feat(batch).items()
+            batch = {**batch, **{key: old for key, old in fields if key in ("normal", "color")}}
         for step in self.steps:
             batch = step(batch)
         if self.feat_widths:
             fields = self._split_feat(batch).items()
-            batch["feat"] = torch.cat([batch[key] if key in ("coord", "normal") else old for key, old in fields], 1)
+            batch["feat"] = torch.cat([batch[key] if key in VECTOR_KEYS else old for key, old in fields], 1)
         return batch
 
     def _split_feat(self, batch: Batch) -> dict[str, torch.Tensor]:

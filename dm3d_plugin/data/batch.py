@@ -12,8 +12,9 @@ Cloud = dict[str, np.ndarray]
 # Clouds end to end as tensors, with their cumulative ends in `offset` and their names in `name`.
 Batch = dict[str, Any]
 
-POINT_KEYS = ("coord", "normal", "color", "strength", "feat", "segment")
+POINT_KEYS = ("coord", "grid_coord", "normal", "color", "strength", "height", "feat", "segment")
 LABEL_KEYS = ("category", "cls_token", "segment")
+ORIGIN_KEYS = ("inverse", "origin_segment")  # a row for each point that there was before grid sampling
 
 
 def select_points(cloud: Mapping[str, Any], rows: Any) -> dict[str, Any]:
@@ -28,6 +29,9 @@ def collate(samples: Sequence[Mapping[str, Any]]) -> Batch:
         values = [sample[key] for sample in samples]
         batch[key] = torch.cat(values) if isinstance(first, torch.Tensor) else values
     batch["offset"] = torch.tensor(list(accumulate(len(sample["coord"]) for sample in samples)))
+    if "inverse" in batch:  # each cloud's counts from its own first row
+        starts = [0, *batch["offset"][:-1].tolist()]
+        batch["inverse"] = torch.cat([sample["inverse"] + start for sample, start in zip(samples, starts, strict=True)])
     return batch
 
 

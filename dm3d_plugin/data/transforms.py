@@ -9,7 +9,7 @@ import torch
 
 from ..errors import InputError
 from ..ops import Packing, farthest_points
-from .batch import LABEL_KEYS, Batch, Cloud, collate, select_points
+from .batch import LABEL_KEYS, ORIGIN_KEYS, Batch, Cloud, collate, select_points
 from .builder import build_from, require_count
 
 Configs = Sequence[Mapping[str, Any]]
@@ -58,6 +58,64 @@ class FarthestPoints(Preprocessing):
         return sampled
 
 
+class CenterShift(Preprocessing):
+    """As Pointcept's: move the middle of the bounds to x = y = 0 and, with `apply_z`, the lowest point to z = 0."""
+
+    def __init__(self, apply_z: bool = True) -> None:
+        self.apply_z = apply_z
+
+    def __call__(self, cloud: Cloud) -> Cloud:
+        lowest, highest = cloud["coord"].min(axis=0), cloud["coord"].max(axis=0)
+        origin = np.array([*(lowest + highest)[:2] / 2, lowest[2] * self.apply_z])
+        return {**cloud, "coord": (cloud["coord"] - origin).astype(np.float32)}
+
+
+class Height(Preprocessing):
+    """Add the feature `height`: z above the level that 1% of the points lie below, which strays hardly move."""
+
+    def __call__(self, cloud: Cloud) -> Cloud:
+        z = cloud["coord"][:, 2:]
+        return {**cloud, "height": (z - np.percentile(z, 1)).astype(np.float32)}
+
+
+class NormalizeColor(Preprocessing):
+    """As Pointcept's: colour from 0..255 to 0..1."""
+
+    def __call__(self, cloud: Cloud) -> Cloud:
+        return {**cloud, "color": (cloud["color"] / 255).astype(np.float32)} if "color" in cloud else cloud
+
+
+class GridSample(Preprocessing):
+    """Keep the first point in each of the cells that Pointcept's GridSample uses; it draws one at random.
+
+    `return_inverse` adds the kept row of each original point, `inverse`, and their labels, `origin_segment`.
+    """
+
+    def __init__(self, grid_size: float, return_grid_coord: bool = False, return_inverse: bool = False) -> None:
+        if not grid_size > 0:
+            raise InputError(f"DM3DGridSample's grid_size must be positive, not {grid_size!r}.")
+        self.grid_size, self.return_grid_coord, self.return_inverse = grid_size, return_grid_coord, return_inverse
+
+    def __call__(self, cloud: Cloud) -> Cloud:
+        cells = np.floor(cloud["coord"] / np.array([self.grid_size], np.float64))
+        cells -= cells.min(axis=0)
+        shape = cells.max(axis=0) + 1
+        if np.log2(shape).sum() > 62:
+            raise InputError(
+                f"{cloud.get('name', 'The scene')} spans {shape.max() * self.grid_size:.3g} units, too many for cells "
+                f"of {self.grid_size}. Check its unit and its stray points."
+            )
+        cells = cells.astype(np.int64)
+        keys = np.ravel_multi_index(tuple(cells.T), [int(length) for length in shape])
+        _, rows, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        sampled = select_points({**cloud, "grid_coord": cells} if self.return_grid_coord else cloud, rows)
+        if self.return_inverse:
+            sampled["inverse"] = inverse
+            if "segment" in cloud:
+                sampled["origin_segment"] = cloud["segment"]
+        return sampled
+
+
 class Collect:
     """Make the model's input: `coord`, `offset`, the labels, the name, other `keys`, and `feat` from `feat_keys`.
 
@@ -72,7 +130,9 @@ class Collect:
         for key in (*self.keys, *self.feat_keys):
             if key not in cloud:
                 raise InputError(f"The model needs each point's {key}, but {cloud.get('name', 'the cloud')} has none.")
-        sample = {key: _to_tensor(cloud[key]) for key in (*self.keys, *LABEL_KEYS, "name") if key in cloud}
+        sample = {
+            key: _to_tensor(cloud[key]) for key in (*self.keys, *LABEL_KEYS, *ORIGIN_KEYS, "name") if key in cloud
+        }
         size = len(sample["coord"])
         if self.feat_keys:
             sample["feat"] = torch.cat([_to_tensor(cloud[key]).float().reshape(size, -1) for key in self.feat_keys], 1)
@@ -87,14 +147,24 @@ def _to_tensor(value: Any) -> Any:
     return torch.from_numpy(np.ascontiguousarray(array, np.float32 if array.dtype.kind == "f" else np.int64))
 
 
-PREPROCESSING: dict[str, type[Preprocessing]] = {"DM3DUnitSphere": UnitSphere, "DM3DFarthestPoints": FarthestPoints}
+PREPROCESSING: dict[str, type[Preprocessing]] = {
+    "DM3DUnitSphere": UnitSphere,
+    "DM3DFarthestPoints": FarthestPoints,
+    "DM3DCenterShift": CenterShift,
+    "DM3DHeight": Height,
+    "DM3DNormalizeColor": NormalizeColor,
+    "DM3DGridSample": GridSample,
+}
 TRANSFORMS: dict[str, Callable[..., Callable[[Any], Any]]] = {**PREPROCESSING, "DM3DCollect": Collect}
 
 
 def split_cacheable(configs: Configs | None) -> tuple[Configs, Configs]:
     """The leading preprocessing steps of a `transform` list, and the steps after them."""
     configs = list(configs or ())
-    leading = list(takewhile(lambda config: config.get("type") in PREPROCESSING, configs))
+    # The cache holds one row for each point that is kept, and so no `inverse`.
+    leading = list(
+        takewhile(lambda step: step.get("type") in PREPROCESSING and not step.get("return_inverse"), configs)
+    )
     return leading, configs[len(leading) :]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..data.batch import Batch, per_point
+from ..errors import InputError
 from ..models.autoencoder import nearest_squared
 
 Results = dict[str, Any]  # what metrics.json holds: fractions, and a `per_class` list of rows
@@ -161,8 +162,71 @@ class Reconstruction(Metric):
         return {"f_score": f_score / clouds, "chamfer_distance": chamfer / clouds, "samples": int(clouds)}
 
 
+class SceneIoU(Metric):
+    """Each class's IoU over all labelled points of the split, including those that grid sampling left out."""
+
+    scores = ("miou", "accuracy")
+    PICTURED_SCENES, PICTURED_POINTS = 4, 30_000
+
+    def __init__(self, data: Mapping[str, Any], device: torch.device) -> None:
+        super().__init__(data, device)
+        self.ignore_index, self.up = data.get("ignore_index", -1), data.get("up", "z")
+        self.totals = torch.zeros(len(self.names) ** 2 + 1, dtype=torch.int64, device=device)  # confusion, scenes
+
+    def update(self, batch: Batch, output: Output) -> None:
+        predicted, truth = output["seg_logits"].argmax(1), batch["segment"]
+        if "inverse" in batch:
+            predicted, truth = predicted[batch["inverse"]], batch["origin_segment"]
+        self.add(truth, predicted, len(batch["offset"]))
+
+    def add(self, truth: torch.Tensor, predicted: torch.Tensor, scenes: int) -> None:
+        truth = truth.masked_fill(truth == self.ignore_index, -1)
+        self.totals[:-1] += count_pairs(truth, predicted, (len(self.names),) * 2).flatten()
+        self.totals[-1] += scenes
+
+    def results(self) -> Results:
+        confusion = self.totals[:-1].view(len(self.names), -1).cpu()
+        counts = (each.tolist() for each in (confusion.diagonal(), confusion.sum(1), confusion.sum(0)))
+        return {**scene_results(self.names, *counts, int(self.totals[-1])), "confusion_matrix": confusion.tolist()}
+
+    def illustrate(self, results: Results, predict: Any, dataset: Any, folder: Path, title: str) -> list[Path]:
+        """Scenes from evenly spaced places in the split: none is picked for its score."""
+        from .pictures import LabelledCloud, draw_confusion, draw_labels
+
+        clouds = []
+        for index in range(0, len(dataset), -(-len(dataset) // self.PICTURED_SCENES)):
+            batch, output = predict(dataset[index])
+            rows = ((batch["segment"] >= 0) & (batch["segment"] != self.ignore_index)).nonzero()[:, 0]
+            rows = rows[:: 1 + len(rows) // self.PICTURED_POINTS]
+            coord = batch["coord"].roll(1 - "xyz".index(self.up or "z"), 1)  # y up
+            arrays = [x[rows].cpu().numpy() for x in (coord, batch["segment"], output["seg_logits"].argmax(1))]
+            if len(rows):
+                clouds.append(LabelledCloud(batch.get("name", [f"scene {index + 1}"])[0], *arrays))
+        pictures = [draw_labels(clouds, folder / "predictions.png", title)] if clouds else []
+        return [*pictures, draw_confusion(results["confusion_matrix"], self.names, folder / "confusion.png", title)]
+
+
+def scene_results(names: list[str], hits: list[int], labelled: list[int], predicted: list[int], scenes: int) -> Results:
+    """From each class's counts of points. As in Pointcept, `miou` counts a class that the split lacks as 0."""
+    if not sum(labelled):
+        raise InputError("No point of the split has a label, so there is nothing to score.")
+    rows: list[dict[str, Any]] = [
+        {"name": name, "points": true, "iou": hit / (true + said - hit) if true else None}
+        for name, hit, true, said in zip(names, hits, labelled, predicted, strict=True)
+    ]
+    return {
+        "miou": sum(row["iou"] or 0.0 for row in rows) / len(rows),
+        "miou_of_present_classes": class_mean(rows, "iou"),
+        "accuracy": sum(hits) / sum(labelled),
+        "samples": scenes,
+        "points": sum(labelled),
+        "per_class": rows,
+    }
+
+
 METRICS: dict[str, type[Metric]] = {
     "classification": Accuracy,
     "part_segmentation": PartIoU,
+    "semantic_segmentation": SceneIoU,
     "pretraining": Reconstruction,
 }

@@ -28,8 +28,9 @@ def draw_labels(clouds: list[LabelledCloud], path: Path, title: str) -> Path:
         right, up, towards = oblique_view(cloud.coord)
         order = np.argsort(towards)
         present = np.union1d(cloud.truth, cloud.predicted)
+        palette = colormaps["tab10" if len(present) <= 10 else "tab20"]
         for axes, labels in zip(column, (cloud.truth, cloud.predicted), strict=True):
-            colours = colormaps["tab10"](np.searchsorted(present, labels[order]) % 10)
+            colours = palette(np.searchsorted(present, labels[order]) % palette.N)
             axes.scatter(right[order], up[order], s=5, c=colours, linewidths=0)
             axes.set(xticks=[], yticks=[], frame_on=False)
             axes.set_aspect("equal", adjustable="datalim")

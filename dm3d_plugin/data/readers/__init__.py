@@ -6,6 +6,7 @@ from typing import Any
 from .base import Reader
 from .fewshot import open_fold
 from .modelnet import ModelNet
+from .scannet import ScanNet
 from .scanobjectnn import ScanObjectNN, ScanObjectNNHardest
 from .shapenetpart import ShapeNetPart
 from .synthetic import SyntheticParts
@@ -15,6 +16,7 @@ READERS: dict[str, Callable[..., Reader]] = {
     "DM3DModelNetFewShotDataset": open_fold,
     "DM3DScanObjectNNDataset": ScanObjectNN,
     "DM3DScanObjectNNHardestDataset": ScanObjectNNHardest,
+    "DM3DScanNetDataset": ScanNet,
     "DM3DShapeNetPartDataset": ShapeNetPart,
     "DM3DSyntheticPartsDataset": SyntheticParts,
 }
