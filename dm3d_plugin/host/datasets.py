@@ -12,9 +12,11 @@ from pointcept.datasets.shapenet_part import ShapeNetPartDataset
 from pointcept.datasets.transform import TRANSFORMS as HOST_TRANSFORMS
 from pointcept.datasets.transform import Compose
 
+from ..data.batch import ORIGIN_KEYS, POINT_KEYS
 from ..data.dataset import open_clouds
 from ..data.readers import READERS, resolve_name
 from ..data.transforms import TRANSFORMS, Configs, split_cacheable
+from ..errors import InputError
 from .registration import build_in
 
 
@@ -98,4 +100,30 @@ def build_dataset(config: Mapping[str, Any]) -> Any:
     """Any registered data set. A split that the standalone engine could read too gets the same cached reader."""
     if all(transform["type"] in TRANSFORMS for transform in config.get("transform") or ()):
         config = {**config, "type": resolve_name(config["type"])}
-    return build_in(DATASETS, config)
+    dataset = build_in(DATASETS, _with_fast_collect(config))
+    if not isinstance(dataset, Cached):
+        _try_first_sample(dataset, config)
+    return dataset
+
+
+def _with_fast_collect(node: Any) -> Any:
+    """A config with DM3DCollect wherever that can do the work of Pointcept's Collect, which loops over every point."""
+    if isinstance(node, list):
+        return [_with_fast_collect(item) for item in node]
+    if not isinstance(node, Mapping):
+        return node
+    is_plain_collect = node.get("type") == "Collect" and node.keys() <= {"type", "keys", "feat_keys"}
+    if is_plain_collect and set(node.get("keys", ())) <= {*POINT_KEYS, *ORIGIN_KEYS, "index"}:
+        return {**node, "type": "DM3DCollect"}
+    return {key: _with_fast_collect(value) for key, value in node.items()}
+
+
+def _try_first_sample(dataset: Any, config: Mapping[str, Any]) -> None:
+    """Pointcept's data sets take a wrong folder for an empty one, and fail on a missing file only in a worker."""
+    where = f"{config['type']} ({config.get('split')}) in {config.get('data_root')}"
+    if not len(dataset):
+        raise InputError(f"{where} has no samples. Name the data set's folder with --data.")
+    try:
+        (dataset.get_data if config.get("test_mode") else dataset.__getitem__)(0)
+    except KeyError as error:
+        raise InputError(f"The first sample of {where} lacks {error}, which this config needs.") from error

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ..atomic import atomic_path
 from ..errors import InputError
 from . import authors
+from .host_preprocessing import own_preprocessing
 from .registry import Config, build_model
 
 FORMAT_VERSION = 1
@@ -39,6 +40,8 @@ class ModelCard:
         split = data.get("val") or data.get("train") or {}
         names, categories, labels = (list(data.get(key, ())) for key in ("names", "category_names", "labels"))
         card = ModelCard(model, list(split.get("transform") or ()), names, categories, labels)
+        if not card.is_for_objects:
+            card.preprocessing = own_preprocessing(card.preprocessing)
         card.up = data.get("up", "y" if card.is_for_objects else "z")
         return card
 

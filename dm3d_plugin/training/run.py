@@ -39,16 +39,6 @@ def seed_everything(*keys: int) -> None:
     torch.manual_seed(seed)
 
 
-def model_card(config: Config) -> ModelCard:
-    """What the weights need beside them. Their `preprocessing` is the validation split's `transform` list."""
-    plain = config.to_dict()
-    data = plain["data"]
-    split = data.get("val") or data["train"]
-    return ModelCard(
-        plain["model"], split.get("transform") or [], data.get("names", []), data.get("category_names", [])
-    )
-
-
 def describe_device(device: torch.device) -> str:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     return f"{name} with {describe_backend(device)}"
@@ -157,7 +147,7 @@ class Run:
         checkpoint = {"epoch": self.epoch, "state_dict": state, "best_metric_value": self.best_value}
         if self.best.get("epoch") == self.epoch:
             write_checkpoint(self.folder.best_checkpoint, checkpoint)
-        save_weights(self.folder.weights, self.model, model_card(self.config))
+        save_weights(self.folder.weights, self.model, ModelCard.from_config(self.config.to_dict()))
         write_metrics(self.metrics(), self.folder.path)
         checkpoint |= {
             "optimizer": self.step.optimizer.state_dict(),
