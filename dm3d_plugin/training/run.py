@@ -59,7 +59,8 @@ class Run:
         self.config, self.step, self.loader, self.engine = config, step, loader, engine
         self.model: nn.Module = step.model.module if isinstance(step.model, DistributedDataParallel) else step.model
         self.evaluator = None if val_loader is None else Evaluator(self.model, val_loader, config.task, config.data)
-        card, watched = model_card(config), loader if val_loader is None else val_loader
+        self.card = card = ModelCard.from_config(config.to_dict())
+        watched = loader if val_loader is None else val_loader
         self.monitor = Monitor(self.model, watched.dataset, card.class_names, card.up, held_out=val_loader is not None)
         self.folder = folder
         self.progress = Progress(config.epoch, len(loader), config.log_interval, self.write_scalars)
@@ -147,7 +148,7 @@ class Run:
         checkpoint = {"epoch": self.epoch, "state_dict": state, "best_metric_value": self.best_value}
         if self.best.get("epoch") == self.epoch:
             write_checkpoint(self.folder.best_checkpoint, checkpoint)
-        save_weights(self.folder.weights, self.model, ModelCard.from_config(self.config.to_dict()))
+        save_weights(self.folder.weights, self.model, self.card)
         write_metrics(self.metrics(), self.folder.path)
         checkpoint |= {
             "optimizer": self.step.optimizer.state_dict(),
