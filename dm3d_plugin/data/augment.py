@@ -149,7 +149,7 @@ AUGMENTATIONS: dict[str, Callable[..., Callable[[Batch], Batch]]] = {
 
 
 class Augmentation:
-    """A config's `augment` list, for batches from `to_device`. Coordinates, normals and colour in `feat` follow suit."""
+    """A config's `augment` list, for batches from `to_device`. The vectors inside `feat` follow suit."""
 
     def __init__(self, configs: Configs, feat_keys: Sequence[str] = ()) -> None:
         self.steps = [build_from(AUGMENTATIONS, config, "augmentation") for config in configs]

@@ -15,7 +15,7 @@ HOST_GRID_SIZE = 0.05  # GridSample's default
 
 
 def own_preprocessing(transforms: Sequence[Config]) -> list[dict[str, Any]]:
-    """A validation split's `transform` list. A step that we have no match for stays, to be refused by name when used."""
+    """A validation split's `transform` list. A step without a match stays, to be refused by name when used."""
     steps = []
     for step in transforms:
         name = step["type"]
