@@ -31,7 +31,7 @@ class OutputFolder:
         """The labelled cloud and its picture. Returns their paths, and the name of the field that holds the labels."""
         from .picture import draw_segmentation, label_colors  # A classifier need not wait for matplotlib.
 
-        cloud_path, picture_path = self._claim(f"{self.stems[source]}_labelled", labelled_suffix(result.cloud), ".png")
+        cloud_path, picture_path = self.claim(f"{self.stems[source]}_labelled", labelled_suffix(result.cloud), ".png")
         field = write_labelled(cloud_path, result.cloud, result.labels, label_colors(result, result.labels))
         written = {"output": str(cloud_path), "field": field}
         if picture:
@@ -41,10 +41,11 @@ class OutputFolder:
     def write_classes(self, summaries: Sequence[dict[str, Any]]) -> Path:
         """A table with a row for each classified file."""
         columns = ["file", "label", "probability", "points", "skipped"]
-        [path] = self._claim("predictions", ".csv")
+        [path] = self.claim("predictions", ".csv")
         return write_csv(path, [columns, *([summary[key] for key in columns] for summary in summaries)])
 
-    def _claim(self, stem: str, *suffixes: str) -> list[Path]:
+    def claim(self, stem: str, *suffixes: str) -> list[Path]:
+        """Free paths with one stem, which is numbered if need be."""
         names = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
         groups = ([self.path / f"{name}{suffix}" for suffix in suffixes] for name in names)
         paths = next(group for group in groups if all(map(self._is_free, group)))
