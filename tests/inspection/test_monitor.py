@@ -1,0 +1,87 @@
+import random
+
+import numpy as np
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from dm3d_plugin.inspection.monitor import TILE, Monitor
+from dm3d_plugin.models import load
+from tests.support import TINY_DEMO, dm3d
+from tests.tiny_models import classifier
+
+
+class Writer(dict):
+    def add_scalar(self, tag, value, step, **options):
+        self[tag] = value
+
+    add_text = add_image = add_scalar
+
+
+class RandomClouds:
+    """Draws from every generator, as Pointcept's transforms do."""
+
+    def __len__(self):
+        return 3
+
+    def __getitem__(self, index):
+        coord = torch.rand(40 + index, 3) * random.random() + np.random.rand()
+        labels = dict(category=torch.tensor([index]), segment=torch.full((len(coord),), index - 1))
+        return dict(coord=coord, name=f"shape\n{index}", **labels)
+
+
+class Foreign(nn.Linear):
+    def forward(self, batch):
+        return {"seg_logits": super().forward(batch["coord"]) + torch.rand(1, device=self.bias.device)}
+
+
+def draws(seed=None):
+    for set_seed in (random.seed, np.random.seed, torch.manual_seed) if seed else ():
+        set_seed(seed)
+    return random.random(), np.random.rand(), torch.rand(1).item()
+
+
+def test_training_logs_at_its_milestones(tmp_path):
+    assert dm3d("train", "demo", TINY_DEMO | dict(epoch=3, eval_interval=2), out=tmp_path) == 0
+    events = EventAccumulator(str(tmp_path)).Reload()
+    sigmas = events.Scalars("deformation/sigma_t/block_1")
+    assert [event.step for event in sigmas] == [2, 3]
+    trained = load(tmp_path / "model.safetensors").backbone.blocks[0].mixer.deformation
+    assert np.isclose(sigmas[-1].value, trained.reordering.log_sigma.exp().item())
+    assert sum(tag.startswith("deformation/") for tag in events.Tags()["scalars"]) == 8
+    images = events.Images("predictions/truth_above_prediction")
+    assert [(image.step, image.width, image.height) for image in images] == [
+        (2, 5 * TILE, 2 * TILE),
+        (3, 5 * TILE, 2 * TILE),
+    ]
+
+
+def test_nothing_is_disturbed(device):
+    model, writer = classifier(names=["<i>a", "b", "c"]).to(device).train(), Writer()
+    model.head.eval()
+    state = {name: value.clone() for name, value in model.state_dict().items()}
+    draws(seed=1)
+    expected = draws()
+    draws(seed=1)
+    Monitor(model, RandomClouds(), model.card.class_names, "y", held_out=True).write([writer], 1)
+    assert draws() == expected
+    assert model.backbone.training and not model.head.training
+    assert all(torch.equal(value, state[name]) for name, value in model.state_dict().items())
+    assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
+    assert writer["predictions"].startswith("    shape 0: <i>a, predicted ") and writer["predictions"].count("\n") == 2
+
+
+def test_models_without_deformation_get_predictions_alone(device):
+    for model in classifier(block=dict(paths=["forward"])), Foreign(3, 2):
+        writer = Writer()
+        Monitor(model.to(device), RandomClouds(), [], "z", held_out=True).write([writer], 1)
+        [(tag, value)] = writer.items()
+        assert tag.startswith("predictions")
+    unlabelled, labelled = value[:TILE, :TILE], value[:TILE, TILE:]
+    assert (unlabelled == 0).all(2).any() and not (labelled == 0).all(2).any()
+
+
+def test_training_samples_give_no_predictions():
+    writer = Writer()
+    Monitor(classifier(), RandomClouds(), [], "y", held_out=False).write([writer], 1)
+    assert writer and all(tag.startswith("deformation/") for tag in writer)
