@@ -34,10 +34,10 @@ def construct(kind: Callable[..., Built], arguments: Config, name: str, **defaul
     return kind(**merged)
 
 
-def choose(kinds: Mapping[str, Callable[..., Built]], choice: Choice, role: str, **defaults: Any) -> Built:
+def choose(kinds: Mapping[str, Any], choice: Choice, role: str, **defaults: Any) -> Any:
     """Build the one of `kinds` that `choice` names."""
     arguments = dict(choice) if isinstance(choice, Mapping) else {"type": choice}
-    name = arguments.pop("type", None)
+    name = str(arguments.pop("type", None))
     if name not in kinds:
         raise InputError(f"Unknown {role} {name!r}; choose one of {', '.join(kinds)}.")
     return construct(kinds[name], arguments, f"The {role} {name}", **defaults)
