@@ -35,4 +35,4 @@ def config_from(arguments: argparse.Namespace, **flags: Any) -> Config:
     """The named config, overridden by --data, by those of `flags` that were given, and by --options."""
     given = {"data_root": arguments.data, **flags}
     options = {key: str(value) if isinstance(value, Path) else value for key, value in given.items() if value}
-    return load_config(arguments.config, {**options, **parse_options(arguments.options)})
+    return load_config(arguments.config, {**options, **parse_options(arguments.options)}, arguments.command == "test")

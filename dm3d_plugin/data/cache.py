@@ -1,6 +1,5 @@
 """Parses a data set once, into packed arrays that every worker, rank and later run maps into memory."""
 
-import hashlib
 import json
 import logging
 import os
@@ -15,26 +14,20 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock
-from platformdirs import user_cache_path
 from rich.console import Console
 from rich.progress import track
 
 from ..errors import InputError
 from .batch import POINT_KEYS, Cloud
+from .memo import FORMAT, cache_root, digest, version_of
 from .readers.base import Reader
 from .transforms import Configs, preprocess
 
-FORMAT = 1  # Raise it whenever a reader or a preprocessing step changes its output.
 BYTES_PER_WORKER = 16 << 20  # Parsing less than this does not pay for starting a process.
 BYTES_PER_CHUNK = 128 << 20  # Of source files; it bounds the memory that building takes.
 MOST_WORKERS = 16
 
 logger = logging.getLogger(__name__)
-
-
-def cache_root() -> Path:
-    """DM3D_CACHE, or the user's cache folder. Nothing is ever written beside the data."""
-    return Path(os.environ.get("DM3D_CACHE") or user_cache_path("dm3d"))
 
 
 class CachedClouds:
@@ -45,8 +38,8 @@ class CachedClouds:
         if not self.names:
             raise InputError(f"{reader} lists no clouds.")
         stamps = [_stamp(path, reader) for path in reader.files()]
-        home = cache_root() / f"{type(reader).__name__}-{_digest(reader.settings, preprocessing)}"
-        self.folder = home / _digest(FORMAT, self.names, stamps)
+        home = cache_root() / f"{type(reader).__name__}-{digest(reader.settings, preprocessing)}"
+        self.folder = home / digest(FORMAT, self.names, stamps)
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / "lock"):
             if not self._is_complete():
@@ -90,16 +83,11 @@ class CachedClouds:
             return False
 
 
-def _digest(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:16]
-
-
 def _stamp(path: Path, reader: Reader) -> tuple[str, int, int, int]:
     try:
-        status = path.stat()
+        return path.name, *version_of(path)
     except FileNotFoundError:
         raise InputError(f"{path} is missing, but {reader} lists it.") from None
-    return path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _read_checked(reader: Reader, index: int) -> Cloud:

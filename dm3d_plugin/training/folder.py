@@ -1,5 +1,6 @@
 """A run's folder: what it holds, who may write there, and its log."""
 
+import json
 import logging
 import sys
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,7 @@ from .config import format_config
 # What a run's results consist of. A start that failed leaves only a config and a log, and so blocks nothing.
 RESULTS = ("metrics.json", "model.safetensors", "model/*.pth")
 BY_PRODUCTS = ("events.out.tfevents.*", "per_class.csv", "confusion.csv", "confusion.png", "predictions.png")
+SPLIT_RECORD = "split.json"
 CONFIG_HEADER = "# The resolved config of the run in this folder.\n"
 
 
@@ -71,9 +73,15 @@ class RunFolder:
             path.unlink()
 
     def write_config(self, config: Mapping[str, Any]) -> None:
+        held_out, record = config["data"].get("train", {}).get("held_out"), self.path / SPLIT_RECORD
+        if held_out is not None and record.exists() and not (self.path / "config.py").exists():
+            raise InputError(f"The run's own split would replace {record}. Name another folder with --out.")
         with atomic_path(self.path / "config.py") as path:
             text = format_config({**config, "resume": False, "overwrite": False})
             path.write_text(CONFIG_HEADER + text, encoding="utf-8")
+        if held_out is not None:
+            with atomic_path(record) as path:
+                path.write_text(json.dumps({"held_out": held_out}, indent=2))
 
     def check_config_is_ours(self) -> None:
         """Refuse to write over a config.py that no run wrote."""

@@ -12,8 +12,11 @@ from .config import Config, configs_folder, find_config, has_dm3d_trainer, read_
 WORDS = {"true": True, "false": False, "none": None}
 
 
-def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> Config:
-    """A config file or a shipped config, with `options` applied: {"optimizer.lr": 1e-3, "data_root": ...}."""
+def load_config(name: str | Path, options: Mapping[str, Any] | None = None, testing: bool = False) -> Config:
+    """A config file or a shipped config, with `options` applied: {"optimizer.lr": 1e-3, "data_root": ...}.
+
+    One with a `folder` section is completed from its data, to train on that or for `testing` its weights.
+    """
     config = read_config(find_config(name))
     for key in ("model", "data"):
         if not isinstance(config.get(key), dict):
@@ -21,6 +24,13 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None) -> C
     spread_data_root(config)
     for key, value in (options or {}).items():
         _apply(config, key, value)
+    if "folder" in config and config["data"]["train"]["data_root"] is not None:
+        from .discovery import complete  # It needs torch.
+
+        complete(config, testing)
+        for key, value in (options or {}).items():  # What was asked for wins over what was found.
+            if key.startswith(("model.", "data.", "augment")):
+                _apply(config, key, value)
     _fit_eval_epoch(config, asked="eval_epoch" in (options or {}))
     return Config(config)
 

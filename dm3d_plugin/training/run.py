@@ -82,7 +82,8 @@ class Run:
             if config.resume:
                 logger.info("The run stopped before its first checkpoint, so it starts again.")
             if config.weight is not None:
-                logger.info(f"Starting from {config.weight}. {load_weights(self.model, config.weight, partial=True)}")
+                report = load_weights(self.model, config.weight, partial=True, new_head=config.get("new_head", False))
+                logger.info(f"Starting from {config.weight}. {report}")
         if self.rank == 0:
             self.folder.remove_partial_files()
             if config.overwrite:  # Only now, when all is known to be in order, do the earlier run's results go.

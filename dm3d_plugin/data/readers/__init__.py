@@ -5,6 +5,7 @@ from typing import Any
 
 from .base import Reader
 from .fewshot import open_fold
+from .folders import ClassFolders, LabelledObjects, LabelledScenes
 from .modelnet import ModelNet
 from .scannet import ScanNet
 from .scanobjectnn import ScanObjectNN, ScanObjectNNHardest
@@ -19,6 +20,9 @@ READERS: dict[str, Callable[..., Reader]] = {
     "DM3DScanNetDataset": ScanNet,
     "DM3DShapeNetPartDataset": ShapeNetPart,
     "DM3DSyntheticPartsDataset": SyntheticParts,
+    "DM3DClassFoldersDataset": ClassFolders,
+    "DM3DLabelledObjectsDataset": LabelledObjects,
+    "DM3DLabelledScenesDataset": LabelledScenes,
 }
 
 
