@@ -125,7 +125,8 @@ def _device(name: str | None) -> "torch.device":
 def _measurements(arguments: argparse.Namespace, device: "torch.device") -> Iterator[dict[str, Any]]:
     """Names and options are checked at once. The measuring happens as the result is iterated."""
     if arguments.ops is not None:
-        from ..benchmark.operators import choose_cases, measure_operators
+        from ..benchmark.cases import choose_cases
+        from ..benchmark.operators import measure_operators
 
         return measure_operators(choose_cases(arguments.ops, device), device, arguments.seconds, arguments.backends)
     from ..benchmark.networks import measure_networks
