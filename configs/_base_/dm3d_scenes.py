@@ -4,3 +4,5 @@ task = "semantic_segmentation"
 overwrite = False
 log_interval = 50
 augment = []  # Pointcept's transforms do the augmenting
+compile = False  # Scenes change shape from step to step, so neither of these applies.
+cuda_graphs = False
