@@ -112,14 +112,7 @@ def _load(name: str, options: list[str], device: torch.device) -> Subject:
             read_config(path)
         except InputError as error:  # such as a config that inherits from an absent Pointcept
             return Subject(name, obstacle=describe_error(error))
-        config = Config(
-            {
-                "compile": "auto",
-                "cuda_graphs": True,
-                **read_config(RUNTIME),
-                **load_config(path, parse_options(options)),
-            }
-        )
+        config = Config({**read_config(RUNTIME), **load_config(path, parse_options(options))})
     _check_settings(config)
     config.data.setdefault("train", Config())
     subject = Subject(name, config, [f"with {' '.join(options)}"] if options else [])
