@@ -66,6 +66,7 @@ class DM3DSemSegEvaluator(RunHook, SemSegEvaluator):
             dataset, workers = build_dataset(config.data.val), self.trainer.cfg.num_worker_per_gpu
             loader = evaluation_loader(dataset, per_rank(config.batch_size_val), workers)
             self.trainer.val_loader = _EvenSteps(loader, config.data.ignore_index)
+            self.run.monitor.dataset, self.run.monitor.held_out = dataset, True
 
     def after_epoch(self) -> None:
         run, trainer = self.run, self.trainer

@@ -41,9 +41,9 @@ class Monitor:
                 self._write_predictions(writer, batch, outputs, epoch)
 
     def _choose_samples(self) -> Batch:
-        """At even steps through the split, which may be sorted by class."""
+        """Drawn with a fixed seed, since a split may be sorted by class, or take its classes in turn."""
         samples: list[Any] = []
-        for index in np.unique(np.arange(SAMPLES) * len(self.dataset) // SAMPLES).tolist():
+        for index in sorted(np.random.default_rng(0).permutation(len(self.dataset))[:SAMPLES].tolist()):
             if sum(len(sample["coord"]) for sample in samples) < MOST_POINTS:
                 samples.append(self.dataset[index])
         return collate(samples)
