@@ -38,6 +38,7 @@ class DM3DPointBlock(PointModule):
         self.channels, self.order, self.grid_size = channels, order, grid_size
         self.neighbours, self.radius = neighbours, radius
         self.blocks = stack_of_blocks(channels, [drop_path] * depth, block)
+        self.window_radius: int = getattr(self.blocks[0], "window_radius")  # noqa: B009
 
     def forward(self, point: Point) -> Point:
         coord, packing = read_coord(point)
@@ -45,9 +46,7 @@ class DM3DPointBlock(PointModule):
         if feat.shape != (len(coord), self.channels):
             raise InputError(f"`feat` is {tuple(feat.shape)}, but this block reads ({len(coord)}, {self.channels}).")
         rows = ops.curve_order(coord, packing, self.grid_size, self.order)
-        geometry = Geometry.search(
-            coord[rows], packing, self.blocks[0].window_radius, neighbours=self.neighbours, radius=self.radius
-        )
+        geometry = Geometry.search(coord[rows], packing, self.window_radius, False, self.neighbours, self.radius)
         x = feat[rows]
         for block in self.blocks:
             x = block(x, geometry)

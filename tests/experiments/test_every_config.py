@@ -98,6 +98,7 @@ def test_under_pointcept(name, tmp_path):
     trainer = DM3DTrainer(default_setup(PrintableConfig(shrunk(name, tmp_path).to_dict())))
     evaluator = next(hook for hook in trainer.hooks if type(hook).__name__.endswith("Evaluator"))
     with trainer.writer, EventStorage() as trainer.storage:
+        evaluator.before_train()
         step_and_evaluate(trainer.run, evaluator.after_epoch)
 
 

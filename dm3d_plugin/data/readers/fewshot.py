@@ -48,7 +48,8 @@ class PublishedFold(Fold):
         self.classes = [pool[original] for _, original in pairs]
 
     def _check(self, index: int, entry: Any, way: int, pool: int) -> tuple[np.ndarray, int, int]:
-        points, *labels = entry if isinstance(entry, list) and len(entry) == 3 else [None]
+        fields: list[Any] = entry if isinstance(entry, list) and len(entry) == 3 else [None]
+        points, *labels = fields
         if not (isinstance(points, np.ndarray) and points.ndim == 2 and points.shape[1] in (3, 6)):
             raise InputError(f"{self.source(index)} should be (an n × 6 array, its label, its original label).")
         labels = [label.item() if isinstance(label, np.ndarray) and label.size == 1 else label for label in labels]
