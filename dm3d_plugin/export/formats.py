@@ -97,7 +97,7 @@ def _stable_sort(self: Any, *, stable: bool, dim: int = -1, descending: bool = F
     """ONNX's TopK puts equal values in the order of their indices."""
     from onnxscript import opset18 as op
 
-    size = op.Gather(op.Shape(self), op.Constant(value_ints=[dim]))
+    size: Any = op.Shape(self, start=dim, end=dim + 1 or None)
     return op.TopK(self, size, axis=dim, largest=descending, sorted=True)
 
 

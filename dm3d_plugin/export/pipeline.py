@@ -65,8 +65,8 @@ class Pipeline(nn.Module):
         size = cloud["coord"].shape[0]
         batch = {**cloud, "coord": cloud["coord"].float(), "offset": torch.full((1,), size), "points_per_cloud": size}
         if cls_token is not None:
-            batch["cls_token"] = cls_token.clamp(0, self.categories - 1)
-            valid.append((batch["cls_token"] == cls_token).all())
+            batch["cls_token"] = known = cls_token.clamp(0, self.categories - 1)
+            valid.append((known == cls_token).all())
         return torch.where(torch.stack(valid).all(), self.model(batch)[self.model.logits_key], torch.nan)
 
 

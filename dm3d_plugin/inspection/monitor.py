@@ -69,7 +69,7 @@ class Monitor:
         elif "seg_logits" in outputs and len(batch.get("segment", ())) == len(outputs["seg_logits"]):
             columns = batch["coord"], batch["segment"], outputs["seg_logits"].argmax(1)
             clouds = zip(*(column.cpu().split(list(batch["sizes"])) for column in columns), strict=True)
-            image = np.concatenate([_tiles(*(each.numpy() for each in cloud), self.up) for cloud in clouds], 1)
+            image = np.concatenate([_tiles(self.up, *(each.numpy() for each in cloud)) for cloud in clouds], 1)
             writer.add_image("predictions/truth_above_prediction", image, epoch, dataformats="HWC")
 
     def _table(self, batch: Batch, logits: Tensor) -> str:
@@ -85,7 +85,7 @@ class Monitor:
         return "\n".join(f"    {' '.join(line.split())}" for line in lines)
 
 
-def _tiles(coord: np.ndarray, truth: np.ndarray, predicted: np.ndarray, up: str | None) -> np.ndarray:
+def _tiles(up: str | None, coord: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
     """[2 * TILE, TILE, 3] uint8. The pixels are set directly: a figure would take a hundred times as long."""
     from matplotlib import colormaps
 

@@ -55,7 +55,8 @@ def _begin(axes: Axes, title: str, values: np.ndarray | None) -> None:
 
 
 def _draw_cloud(axes: Axes, points: np.ndarray, framed: np.ndarray) -> None:
-    axes.scatter(*_flat(points).T, s=3, c="0.78", linewidths=0)
+    x, y = _flat(points).T
+    axes.scatter(x, y, s=3, c="0.78", linewidths=0)
     low, high = _flat(framed).min(0), _flat(framed).max(0)
     (left, right), (bottom, top) = ((low + high) / 2)[:, None] + np.array([-0.52, 0.52]) * ((high - low).max() or 1)
     axes.set(xticks=[], yticks=[], frame_on=False, xlim=(left, right), ylim=(bottom, top))
@@ -67,7 +68,8 @@ def _draw_scan(axes: Axes, block: BlockReport, points: np.ndarray) -> None:
     path, places = _flat(block.path), np.arange(len(block.path))
     steps = list(np.stack([path[:-1], path[1:]], 1))
     axes.add_collection(LineCollection(steps, array=places[1:], cmap=SCAN_COLORS, linewidths=1.2))
-    axes.scatter(*_flat(block.centres).T, s=9, c=places, cmap=SCAN_COLORS, linewidths=0, zorder=3)
+    x, y = _flat(block.centres).T
+    axes.scatter(x, y, s=9, c=places, cmap=SCAN_COLORS, linewidths=0, zorder=3)
 
 
 def _draw_arrows(axes: Axes, block: BlockReport, points: np.ndarray, framed: np.ndarray) -> None:

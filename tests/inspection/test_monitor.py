@@ -7,6 +7,8 @@ from torch import nn
 
 from dm3d_plugin.inspection.monitor import TILE, Monitor
 from dm3d_plugin.models import load
+from tests.host.harness import in_pointcept, needs_pointcept
+from tests.scenes.data import HOST_SCENES, TINY_SCENE_BACKBONE
 from tests.support import TINY_DEMO, dm3d
 from tests.tiny_models import classifier
 
@@ -85,3 +87,15 @@ def test_training_samples_give_no_predictions():
     writer = Writer()
     Monitor(classifier(), RandomClouds(), [], "y", held_out=False).write([writer], 1)
     assert writer and all(tag.startswith("deformation/") for tag in writer)
+
+
+@needs_pointcept
+@in_pointcept
+def test_pointcepts_engine_logs_a_scene_too(tmp_path):
+    data, out = HOST_SCENES["scannet"](tmp_path / "data"), tmp_path / "run"
+    options = {**TINY_SCENE_BACKBONE, "epoch": 2, "eval_interval": 2, "batch_size": 2, "num_worker": 0}
+    options |= {"scheduler.pct_start": 0.6, "data.test.test_cfg.aug_transform": [[]]}
+    assert dm3d("train", "scannet", options, engine="pointcept", data=data, out=out) == 0
+    events = EventAccumulator(str(out)).Reload()
+    assert [event.step for event in events.Scalars("deformation/displacement/block_1")] == [2]
+    assert [image.height for image in events.Images("predictions/truth_above_prediction")] == [2 * TILE]
