@@ -12,7 +12,7 @@ from importlib import import_module
 from .. import __version__
 from ..errors import InputError
 
-COMMANDS = ("train", "test", "config", "fewshot", "predict", "inspect", "export", "benchmark")
+COMMANDS = ("train", "test", "config", "fewshot", "study", "predict", "inspect", "export", "benchmark")
 
 
 def build_parser() -> argparse.ArgumentParser:

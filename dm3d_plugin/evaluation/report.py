@@ -11,12 +11,12 @@ from .metrics import Results
 
 
 def format_scores(results: Results, scores: Iterable[str]) -> str:
-    return ", ".join(f"{_spell(score)} {results[score]:.4f}" for score in scores)
+    return ", ".join(f"{spell(score)} {results[score]:.4f}" for score in scores)
 
 
 def format_classes(rows: list[dict[str, Any]]) -> str:
     """The `per_class` rows as a plain table."""
-    lines = [[_spell(key) for key in rows[0]], *([_cell(value) for value in row.values()] for row in rows)]
+    lines = [[spell(key) for key in rows[0]], *([_cell(value) for value in row.values()] for row in rows)]
     width = max(len(name) for name, *_ in lines)
     return "\n".join(f"  {name:<{width}}" + "".join(f"{cell:>10}" for cell in cells) for name, *cells in lines)
 
@@ -52,7 +52,7 @@ def _as_text(cell: Any) -> Any:
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
-def _spell(key: str) -> str:
+def spell(key: str) -> str:
     return key.replace("_", " ").replace("miou", "mIoU")
 
 

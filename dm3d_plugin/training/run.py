@@ -174,6 +174,7 @@ class Run:
     def metrics(self) -> Results:
         """The contents of metrics.json."""
         run = {"epoch": self.epoch, "best": self.best, "engine": self.engine, "training_seconds": self.progress.seconds}
+        run["parameters"] = sum(parameter.numel() for parameter in self.model.parameters())
         return {**self.results, **run, **self.progress.latest}
 
     def write_scalars(self, scalars: Mapping[str, float], step: int) -> None:
