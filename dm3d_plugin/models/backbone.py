@@ -73,7 +73,8 @@ class ObjectBackbone(nn.Module):
         widths = {"channels": channels, "skip_channels": num_categories + in_channels}
         self.decoder = None if enc_mode else construct(PointDecoder, decoder or {}, "decoder", **widths)
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: Batch, summary: bool = False) -> Tensor:
+        """With `summary`, it gives what `enc_mode` would."""
         points = seen = Clouds.from_batch(batch, self.in_channels)
         if self.num_points and not points.packing.has_size(self.num_points):
             seen = points.take(ops.evenly_spaced(points.packing, self.num_points))
@@ -81,7 +82,7 @@ class ObjectBackbone(nn.Module):
         sampled = ops.farthest_points(seen.coord, seen.packing, max([self.num_patches, *levels]))
         centres, patches = self.tokenise(seen, sampled)
         outputs = self.encode(self.embedding(patches), centres.coord, centres.packing)
-        if self.decoder is None:
+        if self.decoder is None or summary:
             return self.summarise(outputs[-1])
         latest = [outputs[max(len(outputs) - 1 - back, 0)] for back in range(len(levels) + 1)]
         features = [self.norm(x[:, 1:]).flatten(0, 1) for x in latest]

@@ -32,6 +32,7 @@ class ModelCard:
     category_names: list[str] = field(default_factory=list)
     class_labels: list[int] = field(default_factory=list)  # each class's number in the files, if not 0, 1, 2, ...
     up: str | None = "y"  # the axis that pointed up in training; None if that is unknown
+    category_probe: list[list[float]] = field(default_factory=list, repr=False)  # see training/probe.py
 
     @staticmethod
     def from_config(config: Config) -> "ModelCard":

@@ -1,12 +1,15 @@
 """The category of a shape whose parts are to be labelled."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..data.batch import Batch
 from ..errors import InputError
+from ..models.backbone import ObjectBackbone
 
 
 def category_names(model: Any) -> list[str]:
@@ -27,5 +30,27 @@ def find_category(model: Any, name: str) -> int:
 
 @torch.no_grad()
 def infer_categories(model: Any, batch: Batch) -> Tensor:
-    """[B, categories] probabilities."""
-    return torch.ones(len(batch["offset"]), len(category_names(model)), device=batch["offset"].device).softmax(1)
+    """[B, categories] probabilities, from the probe that training stores with the weights."""
+    if not model.card.category_probe:
+        return _guess_categories(model, batch)
+    summary = model.backbone(batch, summary=True).float()
+    probe = summary.new_tensor(model.card.category_probe)
+    return F.linear(summary, probe[:, :-1], probe[:, -1]).softmax(1)
+
+
+def _guess_categories(model: Any, batch: Batch) -> Tensor:
+    """By the probability that each category's parts get while the decoder is told of none. It is often wrong."""
+    told = getattr(model.backbone, "num_categories", 0)
+    if not getattr(model, "category_parts", None) or (told and not isinstance(model.backbone, ObjectBackbone)):
+        raise InputError(f"These weights cannot infer a category. Name one of {', '.join(category_names(model))}.")
+
+    def untold(_: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+        *others, skip = inputs
+        return *others, F.pad(skip[:, told:], (told, 0))
+
+    with model.backbone.decoder.register_forward_pre_hook(untold) if told else nullcontext():
+        features = model.features({**batch, "cls_token": torch.zeros_like(batch["offset"])})
+    shares = model.head(features).float().softmax(1) @ model.owns_part.T.float()  # [N, categories]
+    return torch.stack([cloud.mean(0) for cloud in shares.clamp(min=1e-12).log().split(list(batch["sizes"]))]).softmax(
+        1
+    )

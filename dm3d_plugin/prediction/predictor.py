@@ -24,6 +24,7 @@ BATCH_CLOUDS = {"cpu": 8, "cuda": 32}
 BATCH_POINTS = {"cpu": 1 << 14, "cuda": 1 << 17}
 WAITING_POINTS = 1 << 21
 FEW_POINTS = 128
+GUESSED = "the category is only a guess: the model.safetensors of a finished run infers it far better"
 
 
 @dataclass
@@ -151,9 +152,10 @@ class Predictor:
         labels, names = np.array(self.card.class_labels or range(count)), self._names(count)
         parts = getattr(self.model, "category_parts", None)
         possible = parts[category] if parts and category is not None else range(count)
+        is_guess = probability is not None and not self.card.category_probe
         return Segmentation(
             cloud=item.cloud,
-            notes=_notes(item),
+            notes=_notes(item) + ([GUESSED] if is_guess else []),
             labels=spread_labels(labels[classes], coord, item.cloud.coord),
             names={int(labels[index]): names[index] for index in possible},
             up=self.up or self.card.up or "z",

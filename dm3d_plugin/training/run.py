@@ -26,6 +26,7 @@ from ..ops import describe_backend
 from .checkpoint import check_resumable, recipe_of, write_checkpoint
 from .config import Config
 from .folder import RunFolder
+from .probe import fit_category_probe
 from .progress import Progress
 from .step import TrainingStep
 
@@ -149,6 +150,8 @@ class Run:
         checkpoint = {"epoch": self.epoch, "state_dict": state, "best_metric_value": self.best_value}
         if self.best.get("epoch") == self.epoch:
             write_checkpoint(self.folder.best_checkpoint, checkpoint)
+        if self.epoch == self.config.epoch:
+            self.card.category_probe = fit_category_probe(self.model, self.loader.dataset)
         save_weights(self.folder.weights, self.model, self.card)
         write_metrics(self.metrics(), self.folder.path)
         checkpoint |= {

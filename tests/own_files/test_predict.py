@@ -9,10 +9,12 @@ import torch
 from dm3d_plugin import build_model, load, predict
 from dm3d_plugin.cli import main
 from dm3d_plugin.data.files import read_cloud
+from dm3d_plugin.data.readers.synthetic import SyntheticParts
 from dm3d_plugin.data.samples import OBJECT_POINTS, turned
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.models.weights import ModelCard, save_weights
 from dm3d_plugin.prediction import model_input
+from tests.support import TINY_DEMO, dm3d
 
 TETRAHEDRON = "OFF4 4 0\n0 0 0\n1 0 0\n0 2 0\n0 0 3\n3 0 1 2\n3 0 1 3\n3 0 2 3\n3 1 2 3\n"
 
@@ -184,3 +186,16 @@ def test_bad_options_are_refused_before_any_file_is_read(segmenter, run_predict,
 def test_bad_arrays_are_refused(classifier, array):
     with pytest.raises(InputError):
         predict(load(classifier), array)
+
+
+def test_a_finished_run_infers_the_category_of_new_shapes(segmenter, tmp_path, device):
+    sizes = {f"data.{split}.points": 256 for split in ("train", "val")} | {"data.train.count": 48}
+    options = {**TINY_DEMO, **sizes, "epoch": 1, "model.backbone.num_points": 128, "model.backbone.num_patches": 16}
+    assert dm3d("train", "demo", options, out=tmp_path) == 0
+    model, reader = load(tmp_path / "model.safetensors", device), SyntheticParts("test", 24, 256)
+    shapes = [reader.read(index)["coord"] for index in range(24)]
+    results = predict(model, shapes)
+    right = [result.category == model.card.category_names[index % 4] for index, result in enumerate(results)]
+    assert np.mean(right) > 0.7 and not results[0].notes
+    assert set(results[0].labels) <= set(model.category_parts[model.card.category_names.index(results[0].category)])
+    assert "guess" in predict(load(segmenter, device), shapes[0]).notes[0]
