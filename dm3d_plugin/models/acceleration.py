@@ -20,7 +20,8 @@ from .inputs import Batch, is_vouched_for, read_coord
 Outputs = dict[str, Tensor]
 CALLS_BEFORE_CAPTURE = 3
 MOST_GRAPHS = 8
-COMPILER_OPTIONS: dict[str, Any] = {}
+# Joins the many small casts of weights into few launches. It is untried on earlier releases.
+COMPILER_OPTIONS: dict[str, Any] = {"combo_kernels": torch.__version__ >= "2.11"}
 
 logger = logging.getLogger(__name__)
 

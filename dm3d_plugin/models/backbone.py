@@ -96,7 +96,8 @@ class ObjectBackbone(nn.Module):
     def summarise(self, x: Tensor) -> Tensor:
         """[B, 2C] from the last block's output [B, 1 + G, C]."""
         x = self.norm(x)
-        return torch.cat([x[:, 0], x[:, 1:].amax(1) + x[:, 1:].mean(1)], 1)
+        # Not amax: its gradient looks for equal values, and the compiler recomputes them with other rounding.
+        return torch.cat([x[:, 0], x[:, 1:].max(1).values + x[:, 1:].mean(1)], 1)
 
     def ordered_centres(self, clouds: Clouds, sampled: Tensor) -> Clouds:
         """The first of the `sampled` rows [B, n], in scan order."""

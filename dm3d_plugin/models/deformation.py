@@ -33,7 +33,7 @@ class OffsetNetwork(nn.Module):
         self.excite = nn.Sequential(
             NarrowLinear(hidden, squeezed), nn.ReLU(), NarrowLinear(squeezed, hidden), nn.Sigmoid()
         )
-        self.predict = NarrowLinear(hidden, 4)
+        self.predict = nn.Linear(hidden, 4)
 
     def forward(self, f: Tensor, geometry: Geometry) -> Tensor:
         """[T, 4] offsets in (-1, 1), from the features `f` [T, C]."""

@@ -49,8 +49,8 @@ class GatedFusion(nn.Module):
     def forward(self, scanned: Tensor, gates: Sequence[Tensor], packing: Packing) -> Tensor:
         # The three linear steps fold into one matrix. Output k of group q is channel k * groups + q.
         out_proj = self.out_proj.weight.unflatten(1, (self.mix.shape[1], -1))  # [C, k, q]
-        folded = self.mix.mT @ out_proj.permute(2, 1, 0)  # [q, inputs, C]
-        return project(ops.cross_gate(scanned, gates), folded.flatten(0, 1).T)
+        folded = (out_proj[..., None] * self.mix.transpose(0, 1)).sum(1).flatten(1)
+        return project(ops.cross_gate(scanned, gates), folded)
 
 
 class FrequencyFusion(GatedFusion):

@@ -25,7 +25,7 @@ class SequenceFilter(nn.Module):
 
 
 class NarrowLinear(nn.Linear):
-    """A layer so small that, when compiled, it is faster as a sum that fuses with its neighbours than as a product."""
+    """A layer on so few rows that, compiled, a sum that fuses with its neighbours beats a matrix product."""
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling() and x.is_cuda:

@@ -1,13 +1,14 @@
 """A 3×3×3 convolution over a grid's occupied cells, as a gather and a matrix product."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import autocast_down
+from .backend import autocast_down, use_kernels
 
 GATHERED_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 26}
 
@@ -22,11 +23,12 @@ def grid_conv(x: Tensor, weight: Tensor, adjacent: Tensor) -> Tensor:
 
 def _neighbourhoods(x: Tensor, adjacent: Tensor) -> Iterator[tuple[slice, Tensor]]:
     """Some rows at a time, and the features around them [rows, 27 C]."""
-    padded, width = F.pad(x, (0, 0, 0, 1)), adjacent.shape[1] * x.shape[1]
+    take = partial(torch.ops.dm3d.take_rows, x) if use_kernels(x) else partial(F.pad(x, (0, 0, 0, 1)).index_select, 0)
+    width = adjacent.shape[1] * x.shape[1]
     step = max(256, GATHERED_AT_ONCE.get(x.device.type, 1 << 22) // width)
     for first in range(0, len(x), step):
         rows = slice(first, first + step)
-        yield rows, padded.index_select(0, adjacent[rows].flatten()).view(-1, width)
+        yield rows, take(adjacent[rows].flatten()).view(-1, width)
 
 
 class _GridConv(torch.autograd.Function):

@@ -77,6 +77,7 @@ def train_a_block(channels=48):
     coord, packing = torch.rand(1024, 3), ops.Packing.uniform(1, 1024, "cpu")
     ops.nearest_neighbours(coord, packing, coord, packing, 32)
     ops.ball_neighbours(coord, packing, coord, packing, 4, 0.1)
+    ops.grid_conv(coord, torch.ones(27, 3, 3), torch.zeros(1024, 27, dtype=torch.int32))
     ops.ordering.curve_index(coord.int(), "hilbert")
 
 

@@ -118,3 +118,12 @@ def test_batch_norm_relu(training, backend, device, assert_matches, assert_near)
     for name, wanted in exact.state_dict(keep_vars=True).items():
         ours = getattr(norm, name)
         assert_near(*((ours.grad, wanted.grad) if wanted.requires_grad else (ours, wanted)), 2e-5, name)
+
+
+def test_grid_convolution(backend, device, assert_matches):
+    (grid,) = ops.build_grids(torch.rand(45, 3, device=device), Packing.from_sizes(SIZES, device), 0.3, [0])
+    assert_matches(
+        lambda x, weight: ops.grid_conv(x, weight, grid.adjacent),
+        lambda x, weight: torch.einsum("tkc,kcd->td", F.pad(x, (0, 0, 0, 1))[grid.adjacent], weight),
+        [torch.randn(len(grid.keys), 5, device=device), torch.randn(27, 5, 7, device=device)],
+    )

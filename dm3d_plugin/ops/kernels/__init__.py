@@ -1,6 +1,18 @@
 """Triton kernels, registered on import as `torch.ops.dm3d.*`. Only this package imports Triton."""
 
-from . import convolution, differences, gating, groups, neighbours, ordering, pooling, resampling, sampling, scan  # noqa: F401
+from . import (  # noqa: F401
+    convolution,
+    differences,
+    gating,
+    grid_convolution,
+    groups,
+    neighbours,
+    ordering,
+    pooling,
+    resampling,
+    sampling,
+    scan,
+)
 from .launch import try_launch
 
 __all__ = ["try_launch"]

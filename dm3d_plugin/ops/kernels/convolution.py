@@ -10,7 +10,7 @@ from triton.language import tensor
 
 from .launch import Tile, load_rows, sigmoid, silu_slope, store_rows, this_tile, with_dense_rows
 
-TILE, WEIGHTS_TILE = Tile(elements=2048), Tile(elements=4096)
+TILE, WEIGHTS_TILE = Tile(elements=2048, widest=64), Tile(elements=1024, warps=1)
 
 
 @triton.jit
@@ -127,8 +127,9 @@ def _gradient(ctx: Any, dy: Tensor) -> tuple[list[Tensor] | None, ...]:
         x, weight, bias = tensors[path :: len(dy)]
         dx, shares = sequence_conv_backward(dy[path], x, weight, bias, place, lookahead, ctx.silu)
         dxs.append(dx)
-        dweights.append(shares[:, :-1].sum(0))
-        dbiases.append(shares[:, -1].sum(0))
+        total = shares.sum(0)
+        dweights.append(total[:-1])
+        dbiases.append(total[-1])
     return dxs, dweights, dbiases, None, None, None
 
 

@@ -10,7 +10,7 @@ from triton.language import tensor
 
 from .launch import Tile, load_rows, sigmoid, silu_slope, store_rows, this_tile, with_dense_rows
 
-TILE = Tile(elements=1024)
+TILE = Tile(elements=512)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -10,7 +10,7 @@ from triton.language import tensor
 
 from .launch import Tile, load_rows, store_rows, this_tile, with_dense_rows
 
-TILE = Tile(elements=512, warps=2)
+TILE = Tile(elements=256, warps=1)
 
 
 @triton.jit(do_not_specialize=["groups"])

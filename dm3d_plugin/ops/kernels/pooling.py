@@ -11,7 +11,7 @@ from triton.language import tensor
 from .launch import Tile, load_rows, store_rows, this_tile
 from .resampling import collect
 
-TILE, BACKWARD_TILE = Tile(elements=1024, widest=64), Tile(elements=1024, widest=64)
+TILE = Tile(elements=1024, widest=64)
 LOG2E = tl.constexpr(1.4426950408889634)
 
 
@@ -130,12 +130,12 @@ def softmax_pool_backward(
     """The gradient of x, and each tile's share of those of scale [T] and of alpha and beta [2, 2C]."""
     (down, dscale, daffine), dedges = _empty_gradients(dy, x), x.new_empty(index.numel(), x.shape[1])
     inputs = [each.contiguous() for each in (x, scale, alpha, beta, closeness, index, dy)]
-    BACKWARD_TILE.launch(_backward, x.shape, *inputs, dedges, down, dscale, daffine, K=index.shape[1])
+    TILE.launch(_backward, x.shape, *inputs, dedges, down, dscale, daffine, K=index.shape[1])
     return collect(dedges, None, down, edges, bounds), dscale, daffine
 
 
 def _empty_gradients(dy: Tensor, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, channels), (down, across) = x.shape, BACKWARD_TILE.grid(*x.shape)
+    (rows, channels), (down, across) = x.shape, TILE.grid(*x.shape)
     shapes = (across, rows), (down, 2, 2 * channels)
     return (
         x.new_empty(x.shape),
@@ -146,7 +146,7 @@ def _empty_gradients(dy: Tensor, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor,
 
 def _gradient(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     dx, dscale, daffine = softmax_pool_backward(dy, *ctx.saved_tensors)
-    return dx, dscale.sum(0), daffine[:, 0].sum(0), daffine[:, 1].sum(0), None, None, None, None
+    return dx, dscale.sum(0), *daffine.sum(0), None, None, None, None
 
 
 softmax_pool_backward.register_fake(_empty_gradients)

@@ -13,16 +13,17 @@ from .launch import launch
 BLOCK = 64  # channels of a warp
 # With more registers, fewer than three warps fit a scheduler, and a usual batch no longer runs in one wave.
 BACKWARD_OPTIONS = {"maxnreg": 168}
-WARPS_TO_FILL = 1536
-SHORTEST_CHUNK, LONGEST_CHUNK = 6, 128
+WARPS_TO_FILL = 1584  # three for each scheduler of an H100
+SHORTEST_CHUNK, LONGEST_CHUNK = 4, 128
 LONGEST_WHOLE_SEQUENCE = 272
 
 
 def plan(u: Tensor, common_size: int) -> tuple[int, bool]:
     """The rows in a chunk, and whether states must be carried between chunks, which takes a second sweep."""
     paths, rows, channels = u.shape
-    filling = rows * paths * triton.cdiv(channels, BLOCK) // WARPS_TO_FILL
-    chunk = min(max(filling, SHORTEST_CHUNK), LONGEST_CHUNK)
+    across = paths * ((channels + BLOCK - 1) // BLOCK)
+    waves = -(-rows * across // (WARPS_TO_FILL * LONGEST_CHUNK))  # whole ones, so that none runs half empty
+    chunk = max(-(-rows // max(1, waves * WARPS_TO_FILL // across)), SHORTEST_CHUNK)
     if 0 < common_size <= min(3 * chunk, LONGEST_WHOLE_SEQUENCE):
         return common_size * max(1, chunk // common_size), False
     return chunk, True

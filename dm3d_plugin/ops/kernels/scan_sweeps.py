@@ -73,10 +73,6 @@ def summarise(
     state, elapsed = tl.zeros((STATES, BLOCK), tl.float32), tl.zeros((1, BLOCK), tl.float32)
     SIGN: tl.constexpr = -1 if BACKWARD else 1
     start, done, final = last if BACKWARD else first, 0, last - first
-    # Nothing passes a chunk's edge where a sequence starts.
-    edge = first if BACKWARD else last + 1
-    done += tl.where(tl.load(PLACE + edge, edge < rows, 0) == 0, chunk, 0)
-    elapsed += tl.where(done > 0, FORGET, 0.0)
     x1, raw1, b1, c1, place1 = _load_row(X, RAW, BC, PLACE, start, e, n, E, N)
     x2, raw2, b2, c2, place2 = _load_row(X, RAW, BC, PLACE, start + SIGN * tl.minimum(1, final), e, n, E, N)
     while done <= final:
