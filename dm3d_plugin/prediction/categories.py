@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..data.batch import Batch
+from ..data.batch import Batch, select_points
 from ..errors import InputError
 from ..models.backbone import ObjectBackbone
+
+VIEWS = 4
 
 
 def category_names(model: Any) -> list[str]:
@@ -33,9 +35,15 @@ def infer_categories(model: Any, batch: Batch) -> Tensor:
     """[B, categories] probabilities, from the probe that training stores with the weights."""
     if not model.card.category_probe:
         return _guess_categories(model, batch)
-    summary = model.backbone(batch, summary=True).float()
+    summary = torch.stack([model.backbone(_rolled(batch, view), summary=True).float() for view in range(VIEWS)]).mean(0)
     probe = summary.new_tensor(model.card.category_probe)
     return F.linear(summary, probe[:, :-1], probe[:, -1]).softmax(1)
+
+
+def _rolled(batch: Batch, steps: int) -> Batch:
+    """Each cloud from a later point on, so that the backbone makes its tokens from other points."""
+    rows = torch.arange(len(batch["coord"]), device=batch["coord"].device)
+    return select_points(batch, torch.cat([cloud.roll(steps) for cloud in rows.split(list(batch["sizes"]))]))
 
 
 def _guess_categories(model: Any, batch: Batch) -> Tensor:

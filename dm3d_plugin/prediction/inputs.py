@@ -115,7 +115,7 @@ def _within_reach(cloud: batch.Cloud) -> batch.Cloud:
 
 
 def _repeated(cloud: batch.Cloud, count: int) -> dict[str, Any]:
-    """A sparse cloud with its points repeated, so that a patch covers as much of it as in training."""
+    """A sparse cloud with its points repeated, as training and an exported model repeat them."""
     size = len(cloud["coord"])
     return cloud if size >= count else select_points(cloud, np.arange(count) * size // count)
 

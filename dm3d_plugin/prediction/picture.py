@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ..data.files import UNLABELLED
+from ..data.files import UNLABELLED, Cloud, model_points
 from ..data.samples import turned
 from ..evaluation.pictures import oblique_view, save_figure
 from .results import Segmentation
@@ -28,12 +28,12 @@ def label_colors(result: Segmentation, labels: np.ndarray) -> np.ndarray:
 
 
 def draw_segmentation(result: Segmentation, path: Path, title: str) -> Path:
-    """The cloud at a slant and from above, and the share of each label."""
-    rows = np.flatnonzero(result.labels != UNLABELLED)
-    rows = np.random.default_rng(0).choice(rows, min(len(rows), MOST_DRAWN), replace=False)
-    coord = turned(result.cloud.coord[rows], result.up, "y")
+    """The cloud, or a mesh's surface, at a slant and from above, and the share of each label."""
+    points = model_points(Cloud(result.cloud.coord, fields={"label": result.labels}, faces=result.cloud.faces))
+    rows = np.random.default_rng(0).choice(len(points), min(len(points), MOST_DRAWN), replace=False)
+    coord = turned(points.coord[rows], result.up, "y")
     coord -= coord.mean(axis=0)
-    colors = label_colors(result, result.labels[rows]) / 255
+    colors = label_colors(result, points.fields["label"][rows]) / 255
 
     figure = Figure(figsize=(11, 4.8))
     views = {"at a slant": oblique_view(coord), "from above": (coord[:, 0], -coord[:, 2], coord[:, 1])}

@@ -34,9 +34,9 @@ class SceneLabeller:
             raise InputError("The model's preprocessing samples on several grids, and prediction follows only one.")
         for step in samplings:
             step["return_inverse"] = True
-        self.model_grid = getattr(model.backbone, "grid_size", None)
-        self.grid_size = samplings[0]["grid_size"] if samplings else self.model_grid
-        if self.grid_size is None:
+        self.model_grid: float = getattr(model.backbone, "grid_size", np.inf)
+        self.grid_size: float = samplings[0]["grid_size"] if samplings else self.model_grid
+        if self.grid_size == np.inf:
             raise InputError("Neither the model nor its preprocessing has a grid_size, which tiles are measured in.")
         self.is_centred = any(step["type"] == "DM3DCenterShift" for step in self.steps)
         self.classes = len(card_of(model).class_names)
@@ -64,7 +64,7 @@ class SceneLabeller:
 
     def _tiles(self, coord: np.ndarray) -> list[Tile]:
         tiles, scraps = [], 0
-        for tile in cut_into_tiles(coord, min(self.grid_size, self.model_grid or np.inf), self.tile_points):
+        for tile in cut_into_tiles(coord, min(self.grid_size, self.model_grid), self.tile_points):
             tiles.append(tile)
             scraps += len(tile.rows) < SCRAP_POINTS
             if scraps > MOST_SCRAPS:
