@@ -186,8 +186,11 @@ class SceneIoU(Metric):
 
     def results(self) -> Results:
         confusion = self.totals[:-1].view(len(self.names), -1).cpu()
-        counts = (each.tolist() for each in (confusion.diagonal(), confusion.sum(1), confusion.sum(0)))
-        return {**scene_results(self.names, *counts, int(self.totals[-1])), "confusion_matrix": confusion.tolist()}
+        hits, labelled, predicted = (
+            each.tolist() for each in (confusion.diagonal(), confusion.sum(1), confusion.sum(0))
+        )
+        results = scene_results(self.names, hits, labelled, predicted, int(self.totals[-1]))
+        return {**results, "confusion_matrix": confusion.tolist()}
 
     def illustrate(self, results: Results, predict: Any, dataset: Any, folder: Path, title: str) -> list[Path]:
         """Scenes from evenly spaced places in the split: none is picked for its score."""

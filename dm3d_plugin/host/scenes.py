@@ -77,9 +77,9 @@ class DM3DSemSegEvaluator(RunHook, SemSegEvaluator):
         hits, union, labelled = (
             trainer.storage.history(f"val_{key}").total.astype(int) for key in ("intersection", "union", "target")
         )
-        counts = (each.tolist() for each in (hits, labelled, union + hits - labelled))
+        predicted, names = union + hits - labelled, run.config.data.names
         scenes = len(trainer.val_loader.loader.dataset)
-        run.record(scene_results(run.config.data.names, *counts, scenes=scenes), SceneIoU.scores)
+        run.record(scene_results(names, hits.tolist(), labelled.tolist(), predicted.tolist(), scenes), SceneIoU.scores)
 
     def after_train(self) -> None:
         if self.run.results and comm.is_main_process():
