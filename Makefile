@@ -16,7 +16,7 @@ demo: $(INSTALLED)
 	$(BIN)/python tools/train.py --config configs/dm3d/demo.py --out exp/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

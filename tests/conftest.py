@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +15,10 @@ def device():
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def patch_the_interpreter_once_a_launch(monkeypatch):
-    """It patches all of triton.language again at each call of a helper, which takes most of its time."""
+def speed_up_the_interpreter(monkeypatch):
+    """Most of its time goes on patching triton.language again at each call of a helper, and on overflow checks that
+    it then ignores.
+    """
     from triton.runtime import interpreter
 
     def call(self, *arguments, **keywords):
@@ -26,6 +29,8 @@ def patch_the_interpreter_once_a_launch(monkeypatch):
 
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
     monkeypatch.setattr(interpreter, "_patch_lang", patch_both_namespaces)
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -36,7 +41,7 @@ def backend(request, monkeypatch):
     if request.param == "triton":
         pytest.importorskip("triton")
         if os.environ.get("TRITON_INTERPRET") == "1":
-            patch_the_interpreter_once_a_launch(monkeypatch)
+            speed_up_the_interpreter(monkeypatch)
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     with use_backend(request.param):

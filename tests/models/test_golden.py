@@ -20,6 +20,17 @@ def under(prefix):
     return {key.removeprefix(prefix): value for key, value in GOLDEN.items() if key.startswith(prefix)}
 
 
+@pytest.fixture(autouse=True)
+def few_programs(backend, device, monkeypatch):
+    """The interpreter's time goes by the program, so it gets large tiles here. tests/ops runs the usual ones."""
+    if backend == "triton" and device.type == "cpu":
+        from dm3d_plugin.ops.kernels import launch, scan
+
+        monkeypatch.setattr(launch.Tile, "shape", lambda tile, channels: (128, 128))
+        monkeypatch.setattr(scan, "BLOCK", 128)
+        monkeypatch.setattr(scan, "WARPS_TO_FILL", 1)
+
+
 @pytest.fixture
 def model(tmp_path, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
