@@ -47,5 +47,7 @@ def blend(source: Tensor, neighbours: Neighbours, weight: Tensor) -> Tensor:
 
 def blend_reference(source: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     wide = at_least_float32(source)
+    if weight.requires_grad and not source.requires_grad:  # which embedding_bag cannot take in torch 2.5
+        return (gather_reference(wide, index) * weight[..., None]).sum(1).to(source.dtype)
     blended = torch.nn.functional.embedding_bag(index, wide, per_sample_weights=weight.to(wide.dtype), mode="sum")
     return blended.to(source.dtype)

@@ -22,8 +22,9 @@ def test_a_study_reports_every_seed_and_trains_only_what_is_new(tmp_path, capsys
     assert (tmp_path / "demo/seed3/model.safetensors").stat().st_mtime_ns == first
 
     whole, ablated = json.loads((tmp_path / "study.json").read_text())["recipes"]
-    scores = [read_metrics(tmp_path / f"demo_no_gdr/seed{seed}")["instance_miou"] for seed in (0, 3)]
-    assert scores[0] != scores[1]
+    runs = [read_metrics(tmp_path / f"demo_no_gdr/seed{seed}") for seed in (0, 3)]
+    assert runs[0]["training_loss"] != runs[1]["training_loss"]
+    scores = [run["instance_miou"] for run in runs]
     assert ablated["instance_miou_by_seed"] == scores
     assert (ablated["instance_miou"], ablated["instance_miou_std"]) == (
         statistics.fmean(scores),
