@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ..data.samples import turned
 from ..errors import InputError
+from ..models.recording import BlockRecord, blocks_of, recording
 from ..prediction import Classification, Predictor
 from ..prediction.categories import find_category
 from ..prediction.inputs import Source, card_of, model_input, object_points, open_cloud
-from .recording import BlockRecord, blocks_of, recording
 
 MOST_POINTS = 4096  # that are drawn behind the tokens
 MOST_TOKENS = 2048

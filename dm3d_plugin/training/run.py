@@ -20,12 +20,12 @@ from ..errors import InputError
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.metrics import Results
 from ..evaluation.report import write_metrics
-from ..inspection.monitor import Monitor
 from ..models.weights import ModelCard, load_weights, read_checkpoint, save_weights
 from ..ops import describe_backend
 from .checkpoint import check_resumable, recipe_of, write_checkpoint
 from .config import Config
 from .folder import RunFolder
+from .monitor import Monitor
 from .probe import fit_category_probe
 from .progress import Progress
 from .step import TrainingStep

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..models.block import DeformableMambaBlock
-from ..models.deformation import Deformation, Deformed
-from ..models.geometry import Geometry
+from .block import DeformableMambaBlock
+from .deformation import Deformation, Deformed
+from .geometry import Geometry
 
 SATURATED = 0.95  # of the range of tanh, where its slope is below 0.1
 

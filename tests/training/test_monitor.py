@@ -5,8 +5,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
-from dm3d_plugin.inspection.monitor import TILE, Monitor
 from dm3d_plugin.models import load
+from dm3d_plugin.training.monitor import TILE, Monitor
 from tests.host.harness import in_pointcept, needs_pointcept
 from tests.scenes.data import HOST_SCENES, TINY_SCENE_BACKBONE
 from tests.support import TINY_DEMO, dm3d

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batch import Batch, collate, to_device
-from .recording import blocks_of, recording
+from ..models.recording import blocks_of, recording
 
 SAMPLES, MOST_POINTS = 6, 50_000  # No sample is added once there are that many points, so a scene comes alone.
 TILE = 192  # pixels
