@@ -20,8 +20,6 @@ from .inputs import Batch, is_vouched_for, read_coord
 Outputs = dict[str, Tensor]
 CALLS_BEFORE_CAPTURE = 3
 MOST_GRAPHS = 8
-# Joins the many small casts of weights into few launches. It is untried on earlier releases.
-COMPILER_OPTIONS: dict[str, Any] = {"combo_kernels": torch.__version__ >= "2.11"}
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +43,7 @@ class CompiledLayers:
         has_static_shapes = any(getattr(module, "capturable", False) for module in model.modules())
         modules = model.modules() if enabled and has_static_shapes and runs_on_kernels(model) else ()
         self.forwards = {
-            (module, name): torch.compile(getattr(module, name), dynamic=False, options=COMPILER_OPTIONS)
+            (module, name): torch.compile(getattr(module, name), dynamic=False)
             for module in modules
             for name in getattr(module, "compilable", ())
         }
