@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
+LOG2E = tl.constexpr(1.4426950408889634)
+
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
     """Launch on the device of the first argument, which need not be the current one."""
@@ -64,7 +66,7 @@ def this_tile(rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.co
 
 @triton.jit
 def sigmoid(x: tensor) -> tensor:
-    return tl.fdiv(1.0, 1.0 + tl.exp2(-1.4426950408889634 * x))
+    return tl.fdiv(1.0, 1.0 + tl.exp2(-LOG2E * x))
 
 
 @triton.jit

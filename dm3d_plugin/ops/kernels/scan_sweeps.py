@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 from triton.language import tensor
 
-LOG2E = tl.constexpr(1.4426950408889634)
+from .launch import LOG2E
+
 FORGET = tl.constexpr(1e30)  # a step so long that nothing of the state is left
 
 
