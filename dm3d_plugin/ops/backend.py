@@ -72,6 +72,11 @@ def use_kernels(tensor: Tensor) -> bool:
     return tensor.dtype != torch.float64 and _kernels_chosen(str(tensor.device))
 
 
+def use_cpu_loops(tensor: Tensor) -> bool:
+    """Whether an operator on this tensor should call its loop in `ops.cpu`, which the compiler cannot trace."""
+    return tensor.is_cpu and tensor.dtype == torch.float32 and not torch.compiler.is_compiling()
+
+
 def describe_backend(device: torch.device | str) -> str:
     return "Triton kernels" if _kernels_chosen(str(device)) else "PyTorch operators"
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .backend import use_kernels
+from .backend import use_cpu_loops, use_kernels
 from .packing import Packing
 from .substitution import substitutable
 
 LARGEST_CLOUD_IN_REGISTERS = 16384
-DISTANCES_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 25}
+DISTANCES_AT_ONCE = 1 << 25
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +65,10 @@ def _search(
     if use_kernels(coord) and max(packing.sizes) <= LARGEST_CLOUD_IN_REGISTERS:
         sizes = max(queries.sizes), max(packing.sizes)
         return torch.ops.dm3d.search(query, queries.offset, coord, packing.offset, *sizes, count, limit, by_distance)
+    if use_cpu_loops(coord):
+        from .cpu.geometry import search
+
+        return search(query, queries, coord, packing, count, limit, by_distance)
     if queries.common_size and packing.common_size:
         pairs = [(queries.dense(query)[0], packing.dense(coord)[0])]
     else:
@@ -72,7 +76,7 @@ def _search(
         pairs = [(asking[None], cloud[None]) for asking, cloud in clouds]
     found = []
     for asking, cloud in pairs:
-        step = max(1, DISTANCES_AT_ONCE.get(cloud.device.type, 1 << 22) // (cloud.shape[0] * cloud.shape[1]))
+        step = max(1, DISTANCES_AT_ONCE // (cloud.shape[0] * cloud.shape[1]))
         parts = [search_reference(part, cloud, count, limit, by_distance) for part in asking.split(step, dim=1)]
         found.append(torch.cat(parts, 1).flatten(0, 1))
     return torch.cat(found) + queries.spread(packing.starts)[:, None]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .backend import use_kernels
+from .backend import use_cpu_loops, use_kernels
 from .packing import Packing
 from .substitution import substitutable
 
@@ -18,6 +18,10 @@ def farthest_points(coord: Tensor, packing: Packing, count: int) -> Tensor:
     coord = coord.detach().float().contiguous()
     if use_kernels(coord):
         return torch.ops.dm3d.farthest_points(coord, packing.offset, count, max(packing.sizes))
+    if use_cpu_loops(coord):
+        from .cpu import geometry
+
+        return geometry.farthest_points(coord, packing, count)
     starts, longest = packing.starts[:, None], max(packing.sizes)
     if packing.count * longest > 2 * packing.rows:
         return packing.reduce(lambda cloud: farthest_points_reference(cloud, count), coord) + starts

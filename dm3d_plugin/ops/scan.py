@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from .backend import at_least_float32, use_kernels
+from .backend import at_least_float32, use_cpu_loops, use_kernels
 from .packing import Packing
 from .substitution import substitutable
 
@@ -42,8 +42,8 @@ def selective_scan(
             u, raw_step, bc.float().contiguous(), *weights, packing.place, packing.common_size
         )[0]
     inputs = [at_least_float32(each) for each in (u, raw_step, bc, A, skip, step_bias)]
-    if u.is_cpu and all(each.dtype == torch.float32 for each in inputs) and not torch.compiler.is_compiling():
-        from .scan_cpu import cpu_scan
+    if all(map(use_cpu_loops, inputs)):
+        from .cpu.scan import cpu_scan
 
         y = cpu_scan(inputs, packing)
     else:  # recomputed in the backward pass, so that a network never holds every step's state for all its layers

@@ -90,3 +90,19 @@ def test_evenly_spaced_thins_large_clouds_and_repeats_small_ones():
 def test_an_empty_cloud_is_named():
     with pytest.raises(InputError, match="Cloud 1 of the batch is empty"):
         Packing.from_offset(torch.tensor([4, 4, 9]))
+
+
+@pytest.mark.parametrize("sizes", [*BATCHES, [2500, 9]])
+def test_the_cpu_loops_choose_the_rows_that_the_operators_do(sizes, monkeypatch):
+    _, _, coord, packing = lattice_clouds(sizes, "cpu")
+
+    def choices():
+        with ops.use_backend("torch"):
+            nearest = ops.nearest_neighbours(coord, packing, coord, packing, 5)
+            ball = ops.ball_neighbours(coord, packing, coord, packing, 5, 0.3)
+            return nearest.tolist(), ball.tolist(), ops.farthest_points(coord, packing, 50).tolist()
+
+    looped = choices()
+    for module in ops.neighbours, ops.sampling:
+        monkeypatch.setattr(module, "use_cpu_loops", lambda tensor: False)
+    assert choices() == looped

@@ -1,11 +1,9 @@
-"""The scan on a CPU, as loops that Numba compiles to vector instructions on first use and then caches.
+"""The scan on a CPU.
 
 A task takes a block of channels through one sequence. The backward pass recomputes the states of a few steps at a time,
 in the cache, from one state that was kept at their start.
 """
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, product
 from typing import Any
 
@@ -16,10 +14,10 @@ from numpy import float32 as f32
 from numpy import ndarray
 from torch import Tensor
 
-from .packing import Packing
+from ..packing import Packing
+from .threads import run_tasks
 
 BLOCK, STEPS = 128, 16  # channels of a task; steps between kept states
-STATES_WORTH_A_THREAD = 1 << 20
 
 # Sums may be reordered, so that they vectorise, but NaN and infinity keep their meaning.
 _compiled: Any = numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract", "nsz"}, error_model="numpy")
@@ -136,17 +134,6 @@ def _backward(
             _copy(dweights[sequence, path, n, block], sums[n])
 
 
-def _run(kernel: Callable[..., None], tasks: ndarray, *tensors: Tensor) -> None:
-    """Share the tasks among as many threads as torch uses. `tensors` start with u, the raw step, bc and A."""
-    arrays = [each.detach().contiguous().numpy() for each in tensors]
-    threads = min(torch.get_num_threads(), len(tasks), 1 + arrays[0].size * arrays[3].shape[1] // STATES_WORTH_A_THREAD)
-    with ThreadPoolExecutor(threads) as pool:
-        others = [pool.submit(kernel, tasks[thread::threads].copy(), *arrays) for thread in range(1, threads)]
-        kernel(tasks[::threads].copy(), *arrays)
-        for other in others:
-            other.result()
-
-
 class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sizes: tuple[int, ...], keeps_states: bool, *inputs: Tensor) -> Tensor:
@@ -155,7 +142,7 @@ class _Scan(torch.autograd.Function):
         work = product(range(0, A.shape[2], BLOCK), range(len(sizes)), range(len(A)))
         ctx.tasks = np.array([(path, first, i, bounds[i], bounds[i + 1], slots[i]) for first, i, path in work])
         y, kept = u.new_empty(u.shape), A.new_empty(slots[-1] if keeps_states else 0, *A.shape)
-        _run(_forward, ctx.tasks, *inputs, y, kept)
+        run_tasks(_forward, ctx.tasks, u.numel() * A.shape[1], *inputs, y, kept)
         ctx.sequences = len(sizes)
         ctx.save_for_backward(*inputs, kept)
         return y
@@ -167,7 +154,7 @@ class _Scan(torch.autograd.Function):
         paths, states, channels = A.shape
         du, draw, dbc = u.new_empty(u.shape), u.new_empty(u.shape), bc.new_empty(-(-channels // BLOCK), *bc.shape)
         dweights = A.new_empty(ctx.sequences, paths, states + 2, channels)
-        _run(_backward, ctx.tasks, *saved, dy, du, draw, dbc, dweights)
+        run_tasks(_backward, ctx.tasks, u.numel() * states, *saved, dy, du, draw, dbc, dweights)
         dweights = dweights.sum(0)
         return None, None, du, draw, dbc.sum(0), dweights[:, :-2], dweights[:, -2], dweights[:, -1]
 

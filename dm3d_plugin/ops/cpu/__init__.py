@@ -1,0 +1,1 @@
+"""Loops that Numba compiles to vector instructions on first use, and then caches."""
