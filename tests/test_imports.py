@@ -6,7 +6,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LEVELS = [
-    {"atomic", "errors"},
+    {"errors"},
+    {"atomic", "building"},
     {"ops"},
     {"models"},
     {"data"},

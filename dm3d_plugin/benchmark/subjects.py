@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..building import require_count
 from ..data.augment import Augmentation
-from ..data.builder import require_count
 from ..data.transforms import feature_keys
 from ..errors import InputError
 from ..models import MODELS, build_model

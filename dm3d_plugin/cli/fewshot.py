@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..data.builder import require_count
+    from ..building import require_count
     from ..training.checks import check_settings
     from ..training.fewshot import Setting, describe
 

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from ..data.builder import require_count
+    from ..building import require_count
     from ..models import build_model
     from ..training.checks import check_settings
     from ..training.config import has_dm3d_trainer

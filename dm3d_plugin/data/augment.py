@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.nn.functional as F
 
+from ..building import choose, require_count
 from ..errors import InputError
 from .batch import Batch, cloud_sizes, per_point, select_points
-from .builder import build_from, require_count
 from .transforms import Configs
 
 VECTOR_KEYS = ("coord", "normal", "color")
@@ -152,7 +152,7 @@ class Augmentation:
     """A config's `augment` list, for batches from `to_device`. The vectors inside `feat` follow suit."""
 
     def __init__(self, configs: Configs, feat_keys: Sequence[str] = ()) -> None:
-        self.steps = [build_from(AUGMENTATIONS, config, "augmentation") for config in configs]
+        self.steps = [choose(AUGMENTATIONS, config, "augmentation") for config in configs]
         self.feat_widths = {key: 3 if key in VECTOR_KEYS else 1 for key in feat_keys}
 
     def __call__(self, batch: Batch) -> Batch:

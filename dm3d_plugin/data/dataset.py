@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+from ..building import choose
 from .batch import collate
-from .builder import build_from
 from .cache import CachedClouds
 from .readers import READERS, reader_config
 from .transforms import TRANSFORMS, split_cacheable
@@ -17,7 +17,7 @@ from .transforms import TRANSFORMS, split_cacheable
 def open_clouds(config: Mapping[str, Any]) -> CachedClouds:
     """The clouds of a split's config, after the preprocessing that leads its `transform` list."""
     preprocessing, _ = split_cacheable(config.get("transform"))
-    return CachedClouds(build_from(READERS, reader_config(config), "data set"), preprocessing)
+    return CachedClouds(choose(READERS, reader_config(config), "data set"), preprocessing)
 
 
 class CloudDataset(Dataset):
@@ -25,7 +25,7 @@ class CloudDataset(Dataset):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         _, remaining = split_cacheable(config.get("transform"))
-        self.transforms = [build_from(TRANSFORMS, step, "transform") for step in remaining]
+        self.transforms = [choose(TRANSFORMS, step, "transform") for step in remaining]
         self.clouds = open_clouds(config)
         self.loop = config.get("loop", 1)
 

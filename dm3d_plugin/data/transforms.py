@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..building import choose, require_count
 from ..errors import InputError
 from ..ops import Packing, farthest_points
 from .batch import LABEL_KEYS, ORIGIN_KEYS, Batch, Cloud, collate, select_points
-from .builder import build_from, require_count
 
 Configs = Sequence[Mapping[str, Any]]
 
@@ -176,7 +176,7 @@ def feature_keys(configs: Configs | None) -> Sequence[str]:
 def preprocess(clouds: list[Cloud], configs: Configs, device: torch.device) -> list[Cloud]:
     """Apply preprocessing steps to many clouds at once. `device` does the heavy ones; the results are NumPy's."""
     for config in configs:
-        clouds = build_from(PREPROCESSING, config, "transform").apply_all(clouds, device)
+        clouds = choose(PREPROCESSING, config, "transform").apply_all(clouds, device)
     return clouds
 
 
@@ -185,5 +185,5 @@ def prepare_batch(clouds: list[Cloud], preprocessing: Configs, device: torch.dev
     leading, rest = split_cacheable(preprocessing)
     clouds = preprocess(clouds, leading, device)
     for config in rest or [{"type": "DM3DCollect"}]:
-        clouds = list(map(build_from(TRANSFORMS, config, "transform"), clouds))
+        clouds = list(map(choose(TRANSFORMS, config, "transform"), clouds))
     return collate(clouds)

@@ -6,11 +6,11 @@ from pointcept.models.modules import PointModule
 from pointcept.models.utils.structure import Point
 
 from .. import ops
+from ..building import Config
 from ..errors import InputError
 from ..models import Geometry
 from ..models.backbone import stack_of_blocks
 from ..models.inputs import read_coord, require
-from ..models.registry import Config
 
 
 @MODELS.register_module()

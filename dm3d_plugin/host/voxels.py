@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from pointcept.models.builder import MODELS
 from torch import Tensor, nn
 
+from ..building import Config
 from ..models import build_model
 from ..models.inputs import Batch, read_coord, require
-from ..models.registry import Config
 
 
 @MODELS.register_module()

@@ -4,13 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..building import Config
 from ..errors import InputError
 from ..ops.backend import at_least_float32
 from .backbone import ObjectBackbone, stack_of_blocks
 from .embedding import position_embedding
 from .geometry import Geometry
 from .inputs import Batch, Clouds
-from .registry import Config, build_model, register
+from .registry import build_model, register
 
 
 def nearest_squared(predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
+from ..building import Config, construct
 from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import at_least_float32
@@ -15,7 +16,7 @@ from .decoder import PointDecoder
 from .embedding import PatchEmbedding, position_embedding
 from .geometry import Geometry
 from .inputs import Batch, Clouds, is_vouched_for, require
-from .registry import Config, construct, register
+from .registry import register
 
 ORDERS = (*ops.CURVES, "sampling")
 

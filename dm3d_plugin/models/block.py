@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from ..building import Choice, choose
 from ..errors import InputError
 from ..ops.backend import autocast_down
 from .deformation import Deformation
@@ -12,7 +13,7 @@ from .fusion import FUSIONS
 from .geometry import Geometry
 from .layers import DropPath
 from .local import Local
-from .registry import Choice, choose, register
+from .registry import register
 from .state_space import CausalPath, DeformablePath, scan_paths
 
 PATHS = ("forward", "channel", "deformable")

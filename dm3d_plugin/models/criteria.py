@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..building import Config, choose
 from ..ops.backend import at_least_float32
-from .registry import Config, build_foreign, choose
+from .registry import build_foreign
 
 
 class CrossEntropyLoss:
@@ -28,7 +29,7 @@ class Criteria:
 
     def __init__(self, configs: Sequence[Config] | None) -> None:
         self.losses = [
-            build_foreign(config) or choose(LOSSES, config, "loss (without Pointcept)")
+            build_foreign(config) or choose(LOSSES, config, "loss")
             for config in configs or [{"type": "CrossEntropyLoss"}]
         ]
         # Others, such as Lovász's, wait for the device.

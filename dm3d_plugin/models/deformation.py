@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
+from ..building import Choice, choose
 from ..ops.backend import at_least_float32
 from .geometry import Geometry
 from .layers import NarrowLinear, SequenceFilter
-from .registry import Choice, choose
 from .reordering import REORDERINGS
 from .resampling import RESAMPLINGS
 

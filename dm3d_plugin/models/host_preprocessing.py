@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from .registry import Config
+from ..building import Config
 
 # The arguments that each of our transforms shares with Pointcept's of the same name.
 SHARED_ARGUMENTS = {

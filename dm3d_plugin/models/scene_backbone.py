@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
+from ..building import Config
 from ..errors import InputError
 from ..ops import Packing
 from .backbone import stack_of_blocks
 from .inputs import Batch, check_finite, read_coord, require
-from .registry import Config, register
+from .registry import register
 from .reordering import GlobalReordering
 from .resampling import NearestResampling
 from .scene_layers import GridPooling, GridUnpooling, Routes, Stage

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from ..building import Config
 from ..errors import InputError
 from .inputs import Batch
-from .registry import Config, register
+from .registry import register
 from .tasks import TaskModel
 
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from ..building import Config
 from .criteria import Criteria
 from .inputs import Batch, require
-from .registry import Config, build_model, register
+from .registry import build_model, register
 
 if TYPE_CHECKING:
     from .weights import ModelCard

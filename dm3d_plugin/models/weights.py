@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ..atomic import atomic_path
+from ..building import Config
 from ..errors import InputError
 from . import authors
 from .host_preprocessing import own_preprocessing
-from .registry import Config, build_model
+from .registry import build_model
 
 FORMAT_VERSION = 1
 LEAST_SHARE = 0.01  # of the parameters, for a file to start from. Point-MAE's fills about 6% of our classifier.

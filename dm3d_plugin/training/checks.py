@@ -1,6 +1,6 @@
 """Refuses a config that cannot work, before any data is read."""
 
-from ..data.builder import check_config, require_count
+from ..building import check_choice, require_count
 from ..data.readers import READERS, reader_config
 from ..data.transforms import TRANSFORMS
 from ..errors import InputError
@@ -39,7 +39,7 @@ def check_settings(config: Config, world: int = 1) -> None:
     _check_classes(config)
     for split in splits_of(config):
         if split["type"] in READERS and not split.get("test_mode"):
-            check_config(READERS, reader_config(split), "data set")
+            check_choice(READERS, reader_config(split), "data set")
 
 
 def _check_classes(config: Config) -> None:
@@ -65,6 +65,6 @@ def check_standalone(config: Config) -> None:
         if config[key]:
             raise InputError(f"{key}={config[key]} needs --engine pointcept.")
     for split in splits_of(config):
-        check_config(READERS, reader_config(split), "data set")
+        check_choice(READERS, reader_config(split), "data set")
         for transform in split.get("transform") or ():
-            check_config(TRANSFORMS, transform, "transform")
+            check_choice(TRANSFORMS, transform, "transform")

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..building import choose, require_count
 from ..data.augment import VECTOR_KEYS
-from ..data.builder import build_from, require_count
 from ..data.readers import READERS, reader_config
 from ..data.readers.splits import Listing
 from ..data.readers.survey import Survey, survey
@@ -212,7 +212,7 @@ def _set_scene_input(
 def _fit_epoch_to_scenes(config: Settings) -> None:
     """A step sees one crop of a tile. Draw each tile so often that an epoch sees about as many points as there are."""
     train, crops = config["data"]["train"], _steps(config, "DM3DCrop")
-    tiles = build_from(READERS, reader_config(train), "data set").tiles  # type: ignore[attr-defined]
+    tiles = choose(READERS, reader_config(train), "data set").tiles
     if crops:
         loop = max(1, round(sum(cells for *_, cells in tiles) / len(tiles) / crops[0]["count"]))
         train["loop"] = loop + (loop == config["epoch"] > 1)  # `settle` would take that value for Pointcept's own.

@@ -3,7 +3,7 @@
 import statistics
 from pathlib import Path
 
-from ..data.builder import build_from
+from ..building import choose
 from ..data.readers import READERS, reader_config
 from ..data.readers.fewshot import Fold
 from ..errors import InputError
@@ -30,7 +30,7 @@ class Setting(Sweep):
         config = Config(sweep.to_dict())
         for split in splits_of(config):
             split.update(way=self.way, shot=self.shot, fold=fold)
-        train, test = (build_from(READERS, reader_config(config.data[key]), "data set") for key in ("train", "val"))
+        train, test = (choose(READERS, reader_config(config.data[key]), "data set") for key in ("train", "val"))
         assert isinstance(train, Fold) and isinstance(test, Fold)
         if train.classes != test.classes:
             raise InputError(f"{train.files()[0]} trains on {train.classes}, but tests on {test.classes}.")

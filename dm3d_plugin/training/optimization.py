@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from ..data.builder import build_from
+from ..building import choose
 from ..errors import InputError
 from ..models import is_decayed
 from .config import Config
@@ -62,7 +62,7 @@ SCHEDULERS: dict[str, Callable[..., LRScheduler]] = {"DM3DWarmupCosine": WarmupC
 
 def build_optimizer(config: Config, model: nn.Module) -> Optimizer:
     groups = parameter_groups(model, config.optimizer.get("lr"), config.param_dicts or ())
-    return build_from(OPTIMIZERS, config.optimizer, "optimizer", params=groups, fused=True)
+    return choose(OPTIMIZERS, config.optimizer, "optimizer", params=groups, fused=True)
 
 
 def parameter_groups(model: nn.Module, lr: float, rules: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
@@ -94,4 +94,4 @@ def total_steps(config: Config, batches: int) -> int:
 
 def build_scheduler(config: Config, optimizer: Optimizer, batches: int) -> LRScheduler:
     length = {"total_steps": total_steps(config, batches), "epochs": config.epoch}
-    return build_from(SCHEDULERS, config.scheduler, "scheduler", optimizer=optimizer, **length)
+    return choose(SCHEDULERS, config.scheduler, "scheduler", optimizer=optimizer, **length)

@@ -102,7 +102,7 @@ def test_a_bad_batch_is_named(change, message, tiny_model, batch_of, device):
 @pytest.mark.parametrize(
     ("backbone", "message"),
     [
-        (dict(widht=3), "unexpected keyword argument 'widht'"),
+        (dict(widht=3), "has no option 'widht'"),
         (dict(block=dict(reordering="soft")), "Unknown reordering 'soft'; choose one of window"),
         (dict(block=dict(paths=["backward"])), "list one or more of forward"),
         (dict(channels=32), "group_size, 6, must divide the inner width, 64"),

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from ...building import require_count
 from ...errors import InputError
 from ..batch import Cloud
-from ..builder import require_count
 from .base import FolderReader
 from .modelnet import ModelNet
 from .pickles import read_arrays

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from ...building import require_count
 from ..batch import Cloud
-from ..builder import require_count
 from .base import Reader
 
 CATEGORY_PARTS = {"Table": range(0, 2), "Lamp": range(2, 5), "Rocket": range(5, 8), "Mug": range(8, 10)}
