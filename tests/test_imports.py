@@ -15,7 +15,7 @@ LEVELS = [
     {"training"},
     {"prediction"},
     {"host"},
-    {"benchmark", "export", "inspection"},
+    {"benchmark", "doctor", "export", "inspection"},
     {"cli", "__main__", "__init__"},
 ]
 LEVEL_OF = {package: level for level, packages in enumerate(LEVELS) for package in packages}

@@ -7,12 +7,13 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from .. import __version__
-from ..errors import InputError
+from ..errors import InputError, lacks_room
 
-COMMANDS = ("train", "test", "config", "fewshot", "study", "predict", "inspect", "export", "benchmark")
+COMMANDS = ("train", "test", "config", "fewshot", "study", "predict", "inspect", "export", "benchmark", "doctor")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -32,13 +33,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return the exit status. What users can mend is reported in one message."""
     arguments = build_parser().parse_args(argv)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    advice = " The last checkpoint is intact: continue with --resume." if "resume" in arguments else ""
     try:
         return arguments.run(arguments) or 0
     except (InputError, OSError) as error:
-        print_error(str(error))
+        print_error(f"There is no room to write: {error}.{advice}" if lacks_room(error) else str(error))
         return 1
     except KeyboardInterrupt:
-        advice = " The last checkpoint is intact: continue with --resume." if "resume" in arguments else ""
         print_error(f"Interrupted.{advice}")
         return 130
     finally:
@@ -49,5 +50,6 @@ def print_error(message: str) -> None:
     from rich.console import Console
     from rich.text import Text
 
-    sys.stdout.flush()
+    with suppress(OSError):  # it may lead to the disk that is full
+        sys.stdout.flush()
     Console(stderr=True, soft_wrap=True).print(Text.assemble(("Error: ", "bold red"), message))

@@ -2,10 +2,14 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ..errors import InputError
 from ..training.config import Config
 from ..training.options import load_config, parse_options
+
+if TYPE_CHECKING:
+    import torch
 
 CONFIG_HELP = "a config file, or the name of a shipped one (`dm3d config` lists them)"
 
@@ -25,6 +29,22 @@ def add_overrides(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="settings to override, such as epoch=30 optimizer.lr=1e-3",
     )
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU, if there is one)")
+
+
+def device_from(arguments: argparse.Namespace) -> "torch.device":
+    import torch
+
+    name = arguments.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        probe = torch.zeros(1, device=name)
+        probe.cpu()
+    except (AssertionError, ImportError, RuntimeError) as error:
+        raise InputError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None
+    return probe.device
 
 
 def user_path(text: str) -> Path:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
-from .arguments import user_path
+from .arguments import add_device, device_from, user_path
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +27,7 @@ MOST_POINTS = 20_000_000  # in a batch
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("subjects", nargs="*", metavar="SUBJECT", help="what to compare (default: modelnet40)")
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda, if there is one)")
+    add_device(parser)
     parser.add_argument("--seconds", type=float, default=1.0, help="for each timing, after its warm-up (default: 1)")
     parser.add_argument("--json", type=user_path, metavar="FILE", help="write the results here as they come")
     parser.add_argument("--plot", type=user_path, metavar="FILE", help="a .png, .svg or .pdf (default: beside --json)")
@@ -62,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     from ..benchmark import plot, report
 
-    device = _device(arguments.device)
+    device = device_from(arguments)
     with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
         measurements, machine = _measurements(arguments, device), report.describe_machine(device)
         records: list[dict[str, Any]] = []
@@ -109,17 +109,6 @@ def _holds_benchmark(path: Path) -> bool:
         return set(json.loads(path.read_bytes())) == {"machine", "results"}
     except (ValueError, TypeError):
         return False
-
-
-def _device(name: str | None) -> "torch.device":
-    import torch
-
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["cpu", *(["cuda", *gpus] if gpus else [])]
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if name not in known:
-        raise InputError(f"--device is {name!r}, but this machine has {', '.join(known)}.")
-    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else torch.device(name)
 
 
 def _measurements(arguments: argparse.Namespace, device: "torch.device") -> Iterator[dict[str, Any]]:

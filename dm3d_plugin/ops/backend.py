@@ -78,7 +78,9 @@ def use_cpu_loops(tensor: Tensor) -> bool:
 
 
 def describe_backend(device: torch.device | str) -> str:
-    return "Triton kernels" if _kernels_chosen(str(device)) else "PyTorch operators"
+    if _kernels_chosen(str(device)):
+        return "Triton kernels"
+    return "Numba loops and PyTorch operators" if torch.device(device).type == "cpu" else "PyTorch operators"
 
 
 def at_least_float32(tensor: Tensor) -> Tensor:

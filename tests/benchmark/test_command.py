@@ -107,7 +107,7 @@ def test_a_run_that_measures_nothing_fails(benchmark_with, monkeypatch):
         ("demo --options ptv3:compile=False", "the subjects are demo"),
         ("demo --options compile=yes", "compile must be one of"),
         ("demo --options compile", "key=value"),
-        ("demo --device cuda:99", "this machine has"),
+        ("demo --device cuda:99", "--device cuda:99 cannot be used"),
         ("demo --seconds nan", "--seconds"),
         ("demo --points 1000000 --batch-size 1000", "at most"),
         ("demo --plot out.doc", "must end in"),

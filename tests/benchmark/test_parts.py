@@ -34,6 +34,10 @@ def test_inputs_repeat_and_give_each_point_a_voxel(kind, points):
     assert "segment" not in inputs.batch(points, 2, labelled=False)
 
 
+def test_the_scan_is_timed_on_equal_totals_in_short_and_long_sequences():
+    assert {sizes[0] for sizes in cases.SCANS["cuda"] if sum(sizes) == 16384} >= {16, 128, 2048}
+
+
 def test_rooms_are_surfaces():
     """Doubling the voxels leaves a quarter of a surface's, an eighth of a solid's, and all of scattered points'."""
     batch = Inputs("rooms", 0.02, 3, 1).batch(20_000, 1, labelled=False)
