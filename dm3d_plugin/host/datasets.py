@@ -7,6 +7,7 @@ from typing import Any
 from pointcept.datasets.builder import DATASETS
 from pointcept.datasets.defaults import DefaultDataset
 from pointcept.datasets.modelnet import ModelNetDataset
+from pointcept.datasets.nuscenes import NuScenesDataset
 from pointcept.datasets.scanobjectnn import ScanObjectNNDataset, ScanObjectNNHardestDataset
 from pointcept.datasets.shapenet_part import ShapeNetPartDataset
 from pointcept.datasets.transform import TRANSFORMS as HOST_TRANSFORMS
@@ -15,6 +16,7 @@ from pointcept.datasets.transform import Compose
 from ..data.batch import ORIGIN_KEYS, POINT_KEYS
 from ..data.dataset import open_clouds
 from ..data.readers import READERS, resolve_name
+from ..data.readers.pickles import read_arrays
 from ..data.transforms import TRANSFORMS, Configs, split_cacheable
 from ..errors import InputError
 from .registration import build_in
@@ -92,6 +94,15 @@ class DM3DScanObjectNNHardestDataset(Cached, ScanObjectNNHardestDataset):
     """The same, for PB-T50-RS."""
 
 
+@DATASETS.register_module()
+class DM3DNuScenesDataset(NuScenesDataset):
+    """Pointcept's unpickles its info files without restriction."""
+
+    def get_data_list(self) -> list[dict[str, Any]]:
+        splits = [self.split] if isinstance(self.split, str) else self.split
+        return [sweep for split in splits for sweep in read_arrays(Path(self.get_info_path(split)))]
+
+
 for _name in READERS.keys() - DATASETS.module_dict.keys():
     globals()[_name] = DATASETS.register_module(module=type(_name, (Cached, DefaultDataset), {"__module__": __name__}))
 
@@ -100,6 +111,8 @@ def build_dataset(config: Mapping[str, Any]) -> Any:
     """Any registered data set. A split that the standalone engine could read too gets the same cached reader."""
     if all(transform["type"] in TRANSFORMS for transform in config.get("transform") or ()):
         config = {**config, "type": resolve_name(config["type"])}
+    if config["type"] == NuScenesDataset.__name__:
+        config = {**config, "type": DM3DNuScenesDataset.__name__}
     dataset = build_in(DATASETS, _with_fast_collect(config))
     if not isinstance(dataset, Cached):
         _try_first_sample(dataset, config)

@@ -1,6 +1,6 @@
 """The models that configs can name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..building import Built, Config, choose
@@ -8,6 +8,9 @@ from ..building import Built, Config, choose
 MODELS: dict[str, type] = {}
 # Each returns what a config describes, or None if it does not know the type. The host adds Pointcept's registries.
 foreign_builders: list[Callable[[Config], Any | None]] = []
+# How the names of models start that only make layers. Some others of Pointcept's unpickle files, or fetch code.
+VETTED = ("DM3D", "DefaultClassifier", "DefaultSegmentor", "PT-v", "PointTransformer-", "LitePT-", "SpUNet", "MinkUNet",
+          "SPVCNN", "OACNNs", "OctFormer-", "ST-v", "Swin3D-")  # fmt: skip
 
 
 def register(name: str | None = None) -> Callable[[type[Built]], type[Built]]:
@@ -27,3 +30,14 @@ def build_model(config: Config, **defaults: Any) -> Any:
     if config.get("type") not in MODELS and (built := build_foreign(config)) is not None:
         return built
     return choose(MODELS, config, "model type", **defaults)
+
+
+def unvetted_types(config: Any) -> Iterator[str]:
+    """The types in a model's config that a weights file may not ask for. Those in lower case are a block's parts."""
+    if isinstance(config, Mapping):
+        name = str(config.get("type", "DM3D"))
+        if not (name.islower() or name.startswith(VETTED)):
+            yield name
+        config = list(config.values())
+    for item in config if isinstance(config, list) else ():
+        yield from unvetted_types(item)

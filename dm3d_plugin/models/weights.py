@@ -17,7 +17,7 @@ from ..building import Config
 from ..errors import InputError
 from . import authors
 from .host_preprocessing import own_preprocessing
-from .registry import build_model
+from .registry import build_model, unvetted_types
 
 FORMAT_VERSION = 1
 LEAST_SHARE = 0.01  # of the parameters, for a file to start from. Point-MAE's fills about 6% of our classifier.
@@ -200,6 +200,8 @@ def load(
         card.model["backbone"] = {**card.model["backbone"], **backbone}
     # Losses hold no weights, and may need Pointcept: an opened model reports plain cross-entropy.
     described_model = {key: value for key, value in card.model.items() if key != "criteria"}
+    if config is None and (unvetted := next(unvetted_types(described_model), None)):
+        raise InputError(f"{path} asks for the model {unvetted!r}, which could run code. To allow it, give a config.")
     if described_model.get("type") == "DefaultSegmentorV2":  # ours has its arguments and keys, and needs no Pointcept
         described_model["type"] = "DM3DSegmentor"
     model = build_model(described_model)

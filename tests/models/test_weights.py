@@ -45,6 +45,17 @@ def test_a_checkpoint_that_would_run_code_is_refused(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_file_cannot_choose_a_model_that_would_fetch_or_unpickle(saved, tiny_config, tmp_path, monkeypatch):
+    built = []
+    monkeypatch.setattr("dm3d_plugin.models.registry.foreign_builders", [built.append])
+    config = tiny_config("parts") | {"backbone": dict(type="DM3DVoxelAdapter", backbone=dict(type="Concerto-v1m1"))}
+    save_weights(tmp_path / "other.safetensors", saved[0], ModelCard(config))
+    with pytest.raises(InputError, match=r"other\.safetensors asks for the model 'Concerto-v1m1'"):
+        dm3d_plugin.load(tmp_path / "other.safetensors")
+    assert not built
+    assert dm3d_plugin.load(tmp_path / "other.safetensors", config=tiny_config("parts")).category_parts
+
+
 def test_missing_truncated_newer_and_mismatched_files_are_named(saved, tiny_model, tmp_path):
     path = saved[1]
     with pytest.raises(InputError, match=r"does not match the model: .* in the file and .* in the model"):

@@ -59,6 +59,7 @@ def write_nuscenes(root):
             np.column_stack([3 * sweep["coord"], sweep["color"][:, :2]]).tofile(root / "raw" / f"{name}.bin")
             np.array([28, 24, 0], np.uint8)[sweep["segment"]].tofile(root / "raw" / f"{name}_labels.bin")
             infos.append({"lidar_token": name, "lidar_path": f"{name}.bin", "gt_segment_path": f"{name}_labels.bin"})
+            infos[-1] |= {"gt_names": np.array(["car", "traffic_cone"]), "gt_boxes": np.eye(2, 7), "sweeps": [None]}
         (root / "info" / f"nuscenes_infos_10sweeps_{split}.pkl").write_bytes(pickle.dumps(infos))
     return root
 

@@ -119,6 +119,18 @@ def test_an_empty_folder_and_scans_without_normals_are_named(tmp_path):
 
 
 @in_pointcept
+def test_an_info_file_of_nuscenes_runs_no_code(tmp_path):
+    from dm3d_plugin.errors import InputError
+    from dm3d_plugin.host.datasets import build_dataset
+
+    config = load_config("nuscenes", {"data_root": str(HOST_SCENES["nuscenes"](tmp_path))})
+    (tmp_path / "info/nuscenes_infos_10sweeps_val.pkl").write_text(f"cos\nmkdir\n(V{tmp_path / 'ran'}\ntR.")
+    with pytest.raises(InputError, match=r"val\.pkl cannot be read: it holds a os\.mkdir"):
+        build_dataset(config.data.val)
+    assert not (tmp_path / "ran").exists()
+
+
+@in_pointcept
 def test_ranks_take_equal_steps_and_count_each_point_once(tmp_path):
     from dm3d_plugin.data.dataset import evaluation_loader
     from dm3d_plugin.host.datasets import build_dataset

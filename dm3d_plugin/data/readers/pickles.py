@@ -1,4 +1,4 @@
-"""Reads pickles of numeric arrays. Nothing that a file names is imported or called, not even NumPy's own functions."""
+"""Reads pickles of plain arrays. Nothing that a file names is imported or called, not even NumPy's own functions."""
 
 import pickle
 import re
@@ -12,7 +12,7 @@ from ...errors import InputError
 
 class _Dtype:
     def __init__(self, code: str, *_: Any) -> None:
-        if not re.fullmatch(r"[biuf]\d", code):
+        if not re.fullmatch(r"[biufU]\d+", code):
             raise pickle.UnpicklingError(f"it holds an array of type {code}")
         self.value = np.dtype(code)
 
@@ -74,5 +74,5 @@ def read_arrays(path: Path) -> Any:
             return _unwrap(_Unpickler(file).load())
         except Exception as error:  # a damaged pickle raises nearly anything
             refused = str(error).startswith("it holds")
-            cause = f"{error}, and only arrays of numbers are read" if refused else "it is damaged or truncated"
+            cause = f"{error}, and only arrays of numbers or text are read" if refused else "it is damaged or truncated"
             raise InputError(f"{path} cannot be read: {cause}.") from error
