@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .errors import lacks_room
+
 
 @contextmanager
 def atomic_path(path: str | Path) -> Iterator[Path]:
@@ -17,5 +19,9 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
         with temporary.open("r+b") as written:
             os.fsync(written.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if lacks_room(error):
+            error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)

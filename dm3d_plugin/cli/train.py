@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     first_machine = arguments.machine_rank == 0
     with folder.lock() if first_machine else nullcontext():
         if first_machine and not folder.holds_results():
-            if not config.get("resume"):
+            if not (config.get("resume") and (folder.path / "train.log").is_file()):  # Pointcept writes its own
                 folder.check_config_is_ours()
             folder.write_config(config.to_dict())
         engine = choose_engine(arguments)

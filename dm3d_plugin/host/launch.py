@@ -1,8 +1,10 @@
 """Starts training or testing through Pointcept's launcher, on one GPU or on several machines."""
 
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing import active_children
 from pathlib import Path
 from typing import Any
 
@@ -39,20 +41,24 @@ class Cluster:
             raise InputError(f"--num-gpus is {self.num_gpus}, but this machine has {torch.cuda.device_count()}.")
         if self.num_machines > 1 and self.dist_url == "auto":
             raise InputError("Several machines need --dist-url tcp://HOST:PORT, the address of the first.")
+        earlier, payload = set(active_children()), (config.to_dict(), *arguments)
         try:
-            launch(
-                worker,
-                self.num_gpus,
-                self.num_machines,
-                self.machine_rank,
-                self.dist_url,
-                (config.to_dict(), *arguments),
-            )
-        except ProcessRaisedException as error:  # A rank's error arrives as the text of its traceback.
-            _, found, message = str(error).rpartition(f"\n{InputError.__module__}.InputError: ")
-            if found:
-                raise InputError(message.strip()) from None
-            raise
+            launch(worker, self.num_gpus, self.num_machines, self.machine_rank, self.dist_url, payload)
+        except ProcessRaisedException as error:
+            raise _mendable(error) or error from None
+        finally:  # After a SIGTERM to this process alone, its ranks would train on.
+            for rank in set(active_children()) - earlier if world > 1 else ():
+                rank.terminate()
+                rank.join()
+
+
+def _mendable(error: ProcessRaisedException) -> Exception | None:
+    """A rank's error arrives as the text of its traceback."""
+    _, is_bad_input, message = str(error).rpartition(f"\n{InputError.__module__}.InputError: ")
+    if is_bad_input:
+        return InputError(message.strip())
+    failure = re.search(r"^\w+Error: \[Errno (\d+)\] (.*)\s*\Z", str(error), re.MULTILINE)
+    return OSError(int(failure[1]), failure[2]) if failure else None
 
 
 def _set_up(config: dict[str, Any]) -> PrintableConfig:

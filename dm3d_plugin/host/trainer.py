@@ -17,6 +17,7 @@ from ..data.dataset import evaluation_loader, training_loader
 from ..models import build_model
 from ..training import optimization
 from ..training.checks import check_settings
+from ..training.events import EventWriter
 from ..training.folder import RunFolder
 from ..training.run import Run, seed_everything
 from ..training.step import TrainingStep
@@ -71,6 +72,13 @@ class DM3DTrainer(Trainer):
             model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
         unused = self.cfg.find_unused_parameters
         return create_ddp_model(model.cuda(), broadcast_buffers=False, find_unused_parameters=unused)
+
+    def build_writer(self) -> EventWriter | None:
+        if not comm.is_main_process():
+            return None
+        if self.cfg.enable_wandb:
+            super().build_writer().close()  # which also starts wandb
+        return EventWriter(self.cfg.save_path)
 
     def build_train_loader(self) -> DataLoader:
         cfg, dataset = self.cfg, build_dataset(self.settings.data.train)

@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..atomic import atomic_path
-from ..errors import InputError
+from ..errors import InputError, lacks_room
 from .config import format_config
 
 # What a run's results consist of. A start that failed leaves only a config and a log, and so blocks nothing.
@@ -27,7 +27,7 @@ class RunFolder:
         self.weights = self.path / "model.safetensors"
         self.last_checkpoint = self.path / "model" / "model_last.pth"
         self.best_checkpoint = self.path / "model" / "model_best.pth"
-        self.earlier_results = self._find(RESULTS + BY_PRODUCTS)
+        self.earlier_results = self._find(BY_PRODUCTS + RESULTS)
 
     def _find(self, patterns: tuple[str, ...]) -> list[Path]:
         found = (path for pattern in patterns for path in self.path.glob(pattern))
@@ -44,7 +44,7 @@ class RunFolder:
         if config.get("resume") and config.get("overwrite"):
             raise InputError("--resume and --overwrite exclude each other.")
         if config.get("resume"):
-            if not (self.path / "config.py").is_file() and not self.last_checkpoint.is_file():
+            if not (self.path / "config.py").is_file() and not self.last_checkpoint.parent.is_dir():
                 raise InputError(f"There is no run to resume in {self.path}.")
             if not self.last_checkpoint.is_file() and self._find(("*.png", "*.csv")):
                 raise InputError(f"{self.path} holds a finished run's results, but no checkpoint to resume from.")
@@ -101,12 +101,20 @@ class RunFolder:
             yield
 
 
+class _LogFile(logging.FileHandler):
+    """Drops its lines on a full disk, which the next checkpoint then reports once."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not lacks_room(sys.exc_info()[1]):
+            super().handleError(record)
+
+
 def open_log(path: Path | None = None, append: bool = False, quiet: bool = False) -> logging.Logger:
     """Send the package's messages to the terminal and to `path`. With `quiet`, only errors."""
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout)]
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        handlers.append(logging.FileHandler(path, "a" if append else "w", encoding="utf-8"))
+        handlers.append(_LogFile(path, "a" if append else "w", encoding="utf-8"))
     for handler, date in zip(handlers, ("%H:%M:%S", "%Y-%m-%d %H:%M:%S"), strict=False):
         handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", date))
     logger = logging.getLogger("dm3d_plugin")

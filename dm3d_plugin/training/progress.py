@@ -5,8 +5,10 @@ import math
 import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
+from itertools import chain
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ..data.batch import Batch
@@ -40,7 +42,8 @@ class Progress:
         self.steps += 1
         self.clouds += len(batch["offset"])
         line_due = time.perf_counter() - self.last_line > SECONDS_BETWEEN_LINES
-        if len(self.unread) < self.interval and self.steps < self.batches and not line_due:
+        reads_early = line_due and rank_and_world()[1] == 1  # ranks read together, and their clocks differ
+        if len(self.unread) < self.interval and self.steps < self.batches and not reads_early:
             return
         recent = self._read_losses()
         self.write({"train_batch/loss": recent, "params/lr": lr}, (self.epoch - 1) * self.batches + self.steps)
@@ -60,12 +63,19 @@ class Progress:
         logger.info(f"Epoch {self.epoch}/{self.epochs}: loss {loss:.4f}, {speed}, {self._time_left()} left")
 
     def _read_losses(self) -> float:
-        """The mean of the unread losses. One that is not finite stops the run."""
-        losses = torch.stack([loss for loss, _ in self.unread]).tolist()
+        """The mean of the unread losses, over all ranks. One that is not finite stops the run."""
+        total, world = torch.stack([loss for loss, _ in self.unread]), rank_and_world()[1]
+        if world > 1:
+            dist.all_reduce(total)
+        losses = (total / world).tolist()
         for step, (loss, (_, names)) in enumerate(zip(losses, self.unread, strict=True), self.steps - len(losses) + 1):
             if not math.isfinite(loss):
+                shares = [names] * world
+                if world > 1:
+                    dist.all_gather_object(shares, names)
+                samples = ", ".join(chain(*shares)) or "a batch"
                 raise InputError(
-                    f"The loss became {loss} in epoch {self.epoch}, step {step}, on {', '.join(names) or 'a batch'}. "
+                    f"The loss became {loss} in epoch {self.epoch}, step {step}, on {samples}. "
                     "The last saved weights are untouched. Try a lower optimizer.lr, or set clip_grad."
                 )
         self.unread.clear()

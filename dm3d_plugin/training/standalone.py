@@ -3,13 +3,13 @@
 from pathlib import Path
 
 import torch
-from torch.utils.tensorboard import SummaryWriter
 
 from ..data.dataset import CloudDataset, evaluation_loader, training_loader
 from ..evaluation.metrics import Results
 from ..models import build_model
 from .checks import check_standalone
 from .config import Config
+from .events import EventWriter
 from .folder import RunFolder
 from .optimization import build_optimizer, build_scheduler
 from .run import Run, seed_everything
@@ -43,7 +43,7 @@ def train(config: Config) -> Results:
     """Train into `config.save_path`, and return the contents of metrics.json."""
     run = build_run(config)
     run.restore()
-    with SummaryWriter(str(run.folder.path)) as writer:
+    with EventWriter(str(run.folder.path)) as writer:
         run.writers.append(writer)
         while run.epoch < config.epoch:
             run.start_epoch()

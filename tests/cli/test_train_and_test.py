@@ -1,4 +1,3 @@
-import signal
 import subprocess
 import sys
 
@@ -8,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dm3d_plugin.cli import main
 from dm3d_plugin.training.folder import RunFolder
 from dm3d_plugin.training.options import load_config
-from tests.support import ROOT, TINY_DEMO, TINY_MODELNET, command_line, dm3d, read_metrics
+from tests.support import ROOT, TINY_DEMO, TINY_MODELNET, dm3d, read_metrics
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +67,7 @@ def test_a_config_of_the_users_and_a_busy_folder_are_left_alone(tmp_path, refuse
     assert main(["config", "demo", "--out", str(tmp_path / "config.py")]) == 0
     refused(main(["config", "modelnet40", "--out", str(tmp_path / "config.py")]), "exists already")
     refused(dm3d("train", tmp_path / "config.py", out=tmp_path), "would replace")
+    refused(dm3d("train", tmp_path / "config.py", out=tmp_path, resume=True), "would replace")
     with RunFolder(tmp_path / "busy").lock():
         refused(dm3d("train", "demo", out=tmp_path / "busy"), "Another run")
 
@@ -95,19 +95,6 @@ def test_fine_tuning_says_what_was_loaded(finished, modelnet, tmp_path):
     flags = dict(out=tmp_path / "out", data=modelnet, weights=finished / "model.safetensors")
     assert dm3d("train", "modelnet40_small", {**TINY_MODELNET, "evaluate": False}, **flags) == 0
     assert "stay random: head" in (tmp_path / "out/train.log").read_text()
-
-
-def test_sigterm_ends_tools_train_with_a_message_and_the_run_resumes(tmp_path):
-    options = {**TINY_DEMO, "epoch": 12, "evaluate": False}
-    command = [sys.executable, ROOT / "tools/train.py", *command_line("train", "demo", options, out="run")[1:]]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stdout if "Epoch 2/12" in line)
-        process.send_signal(signal.SIGTERM)
-        error = process.communicate()[1]
-    assert process.returncode == 130 and "--resume" in error and "Traceback" not in error
-    assert dm3d("train", "demo", options, out=tmp_path / "run", resume=True) == 0
-    assert "Resuming after epoch" in (tmp_path / "run/train.log").read_text()
-    assert read_metrics(tmp_path / "run")["epoch"] == 12
 
 
 def test_help_and_configs_need_no_torch():

@@ -1,17 +1,15 @@
 """Lets the real Pointcept, which calls `.cuda()` everywhere, run on a CPU. Only tests use it.
 
-    python cpu_patch.py [--ranks N] dm3d ARGUMENTS...      our command
-    python cpu_patch.py [--ranks N] SCRIPT ARGUMENTS...    a script, such as Pointcept's tools/train.py
-
-With --ranks, Pointcept's launcher (which insists on NCCL) gives way to one that spawns the ranks with gloo.
+python cpu_patch.py dm3d ARGUMENTS...      our command
+python cpu_patch.py SCRIPT ARGUMENTS...    a script, such as Pointcept's tools/train.py
 """
 
+import os
 import runpy
 import sys
-import tempfile
-from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
@@ -34,27 +32,19 @@ def patch_torch():
     torch.nn.parallel.DistributedDataParallel.__init__ = cpu_ddp_init
 
 
-def run_rank(rank, ranks, store, worker, arguments):
-    import pointcept.utils.comm as comm
-
-    dist.init_process_group("gloo", init_method=f"file://{store}", world_size=ranks, rank=rank)
-    comm._LOCAL_PROCESS_GROUP = dist.new_group(list(range(ranks)))
-    worker(*arguments)
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-def launch_with_gloo(ranks, worker, num_gpus_per_machine=1, num_machines=1, machine_rank=0, dist_url=None, cfg=()):
-    with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run_rank, (ranks, f"{folder}/store", worker, cfg), nprocs=ranks)
+def patch_launcher():
+    """Pointcept's launcher runs as it is, but sees two GPUs and gets gloo, on loopback, when it asks for NCCL."""
+    launcher = import_module("pointcept.engines.launch")
+    gpus = SimpleNamespace(is_available=lambda: True, device_count=lambda: 2, set_device=lambda index: None)
+    launcher.torch = import_module("dm3d_plugin.host.launch").torch = SimpleNamespace(cuda=gpus)
+    launcher.dist = SimpleNamespace(
+        init_process_group=lambda backend, **keywords: dist.init_process_group("gloo", **keywords),
+        new_group=dist.new_group,
+    )
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 
 def main(arguments):
-    import_module("dm3d_plugin.host")  # A bare clone cannot be imported otherwise.
-    if arguments[0] == "--ranks":
-        for module in ("pointcept.engines.launch", "dm3d_plugin.host.launch"):
-            import_module(module).launch = partial(launch_with_gloo, int(arguments[1]))
-        arguments = arguments[2:]
     if arguments[0] == "dm3d":
         return import_module("dm3d_plugin.cli").main(arguments[1:])
     sys.argv = arguments
@@ -63,5 +53,7 @@ def main(arguments):
 
 import_module("torch._dynamo")  # It keeps lists of torch's own functions, so it must see them unpatched.
 patch_torch()  # at module level, for the spawned ranks too
+import_module("dm3d_plugin.host")  # A bare clone cannot be imported otherwise.
+patch_launcher()
 if __name__ == "__main__":
     sys.exit(main(sys.argv[1:]))

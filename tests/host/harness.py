@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import socket
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -24,15 +25,15 @@ def pointcept_root():
     return Path(os.environ.get("POINTCEPT_ROOT") or Path(find_spec("pointcept").origin).parents[1])
 
 
-def _start_host():
+def _start(modules):
     os.environ.update(CPU_ONLY)
-    import_module("tests.host.cpu_patch")
-    import_module("dm3d_plugin.host")
+    for module in modules:
+        import_module(module)
 
 
 @functools.cache
-def _host_process():
-    pool = ProcessPoolExecutor(1, get_context("spawn"), _start_host)
+def _process(*modules):
+    pool = ProcessPoolExecutor(1, get_context("spawn"), _start, (modules,))
     atexit.register(pool.shutdown)
     return pool
 
@@ -41,20 +42,44 @@ def _call(module, name, arguments):
     return getattr(import_module(module), name).__wrapped__(**arguments)
 
 
-def in_pointcept(test):
-    """Run a test in a process, shared by all such tests, that has the plugin registered. Its fixtures must pickle."""
-
+def _elsewhere(test, *modules):
     @functools.wraps(test)
     def run(**arguments):
-        return _host_process().submit(_call, test.__module__, test.__name__, arguments).result()
+        return _process(*modules).submit(_call, test.__module__, test.__name__, arguments).result()
 
     return run
 
 
-def run_patched(*arguments, ranks=1, status=0):
-    """Run `dm3d ...` or a script through cpu_patch.py, in a new process."""
-    command = [sys.executable, Path(__file__).with_name("cpu_patch.py"), *(["--ranks", ranks] if ranks > 1 else [])]
-    words = [str(word) for word in (*command, *arguments)]
-    process = subprocess.run(words, env=os.environ | CPU_ONLY, capture_output=True, text=True, timeout=600)
-    assert process.returncode == status, process.stdout + process.stderr
-    return process
+def in_pointcept(test):
+    """Run a test in a process, shared by all such tests, that has the plugin registered. Its fixtures must pickle."""
+    return _elsewhere(test, "tests.host.cpu_patch")
+
+
+def without_cuda(test):
+    """The same, without Pointcept, for tests that fork."""
+    return _elsewhere(test)
+
+
+def start_patched(*arguments):
+    """Start `dm3d ...` or a script through cpu_patch.py, in a new process."""
+    words = [str(word) for word in (sys.executable, Path(__file__).with_name("cpu_patch.py"), *arguments)]
+    return subprocess.Popen(words, env=os.environ | CPU_ONLY, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def finish(process, status=0):
+    """Wait for the process and for all that share its pipes, and return its standard error."""
+    try:
+        output, error = process.communicate(timeout=600)
+    finally:
+        process.kill()
+    assert process.returncode == status, output + error
+    return error
+
+
+def run_patched(*arguments, status=0):
+    return finish(start_patched(*arguments), status)
+
+
+def loopback_url():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"tcp://127.0.0.1:{server.getsockname()[1]}"

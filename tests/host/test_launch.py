@@ -1,27 +1,80 @@
+import signal
+
 import pytest
+from torch.multiprocessing import ProcessRaisedException
 
 from dm3d_plugin.cli import main
-from tests.host.harness import needs_pointcept, pointcept_root, run_patched
-from tests.support import TINY_DEMO, TINY_SHAPENETPART, as_options, command_line, dm3d, read_metrics
+from dm3d_plugin.training.options import load_config
+from tests.host.harness import (
+    finish,
+    in_pointcept,
+    loopback_url,
+    needs_pointcept,
+    pointcept_root,
+    run_patched,
+    start_patched,
+)
+from tests.support import ROOT, TINY_DEMO, TINY_SHAPENETPART, as_options, command_line, dm3d, read_metrics
 
 pytestmark = needs_pointcept
 
+LEARNABLE = {
+    **TINY_DEMO,
+    **{"epoch": 8, "eval_interval": 2, "optimizer.lr": 0.02, "model.head.dropout": 0.0, "model.backbone.drop_path": 0},
+    **{"batch_size": 8, "gradient_accumulation_steps": 2, "batch_size_val": 6},
+    **{"data.train.count": 96, "data.val.count": 65, "data.test.count": 65},
+}
 
-def test_two_ranks_build_the_cache_once_and_count_each_sample_once(tmp_path, monkeypatch):
+
+def test_two_ranks_stop_when_told_resume_as_two_machines_and_score_as_one_does(tmp_path, monkeypatch):
     monkeypatch.setenv("DM3D_CACHE", str(tmp_path / "cache"))
-    options = {**TINY_DEMO, "gradient_accumulation_steps": 2, "batch_size_val": 3}
-    run_patched("dm3d", *command_line("train", "demo", options, engine="pointcept", out=tmp_path / "run"), ranks=2)
-    assert len(list((tmp_path / "cache").glob("*/*/index.json"))) == 2
-    assert dm3d("test", "demo", options, weights=tmp_path / "run/model.safetensors", out=tmp_path / "alone") == 0
-    two, one = read_metrics(tmp_path / "run"), read_metrics(tmp_path / "alone")
-    assert (two["samples"], two["engine"]) == (5, "pointcept")
-    assert (two["instance_miou"], two["class_miou"]) == pytest.approx((one["instance_miou"], one["class_miou"]))
+    out = tmp_path / "two"
+    words = [ROOT / "tools/train.py", *command_line("train", "demo", LEARNABLE, engine="pointcept", out=out)[1:]]
+
+    launcher = start_patched(*words, "--num-gpus", 2, "--dist-url", loopback_url())
+    next(line for line in launcher.stdout if "Epoch 3/8" in line)
+    launcher.send_signal(signal.SIGTERM)
+    error = finish(launcher, status=130)
+    assert "--resume" in error and "Traceback" not in error
+    assert read_metrics(out)["epoch"] < 8  # No rank trained on.
+
+    cluster = "--resume", "--num-machines", 2, "--dist-url", loopback_url()
+    for machine in [start_patched(*words, *cluster, "--machine-rank", rank) for rank in (0, 1)]:
+        finish(machine)
+    two = read_metrics(out)
+    assert (two["epoch"], two["samples"], two["engine"]) == (8, 65, "pointcept")
+    built = [path.stat().st_mtime for path in tmp_path.glob("cache/*/*/index.json")]
+    assert len(built) == 2 and max(built) <= min(path.stat().st_mtime for path in out.glob("events.*"))
+
+    assert dm3d("test", "demo", LEARNABLE, weights=out / "model.safetensors", out=tmp_path / "scored") == 0
+    assert dm3d("train", "demo", LEARNABLE, out=tmp_path / "one") == 0
+    for score in "instance_miou", "class_miou":
+        assert two[score] == pytest.approx(read_metrics(tmp_path / "scored")[score])
+        assert two[score] == pytest.approx(read_metrics(tmp_path / "one")[score], abs=0.05)
+    assert two["training_loss"] == pytest.approx(read_metrics(tmp_path / "one")["training_loss"], rel=0.15)
 
 
-def test_bad_input_on_spawned_ranks_is_one_message(tmp_path):
-    words = command_line("train", "shapenetpart_small", engine="pointcept", data=tmp_path / "none", out=tmp_path)
-    error = run_patched("dm3d", *words, ranks=2, status=1).stderr
-    assert "is not a folder" in error and "Traceback" not in error
+def test_a_loss_that_is_not_finite_is_one_message_with_the_samples_of_every_rank(tmp_path):
+    options = {**TINY_DEMO, "optimizer.lr": 1e30, "scheduler.warmup_epochs": 0}
+    words = command_line(
+        "train", "demo", options, engine="pointcept", out=tmp_path, num_gpus=2, dist_url=loopback_url()
+    )
+    error = run_patched("dm3d", *words, status=1)
+    assert "in epoch 1, step 2" in error and error.count("synthetic_train_") == 4 and "Traceback" not in error
+
+
+@in_pointcept
+def test_a_ranks_full_disk_is_reported_as_one():
+    from dm3d_plugin.errors import lacks_room
+    from dm3d_plugin.host import launch
+
+    def fail(*_):
+        raise ProcessRaisedException("Traceback:\n  ...\nOSError: [Errno 28] No space left on device: 'a.pth'\n", 0, 1)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(OSError, match="a.pth") as raised:
+        patch.setattr(launch, "launch", fail)
+        launch.Cluster(num_gpus=2).launch(print, load_config("demo"))
+    assert lacks_room(raised.value)
 
 
 def test_pointcepts_own_tools_run_a_flat_config(shapenetpart, tmp_path):

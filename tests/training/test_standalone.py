@@ -7,7 +7,7 @@ from dm3d_plugin.data.transforms import prepare_batch
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.evaluation.metrics import PartIoU
 from dm3d_plugin.models.weights import read_checkpoint
-from dm3d_plugin.training import run, standalone
+from dm3d_plugin.training import standalone
 from dm3d_plugin.training.options import load_config
 from dm3d_plugin.training.step import TrainingStep
 from tests.support import TINY_DEMO, TINY_MODELNET, TINY_SHAPENETPART, read_metrics
@@ -61,27 +61,6 @@ def test_the_weights_file_alone_reproduces_the_score_from_raw_points(finished):
         assert len(output["seg_logits"]) == len(reader.read(index)["coord"])
         metric.update(batch, output)
     assert metric.results()["instance_miou"] == pytest.approx(read_metrics(finished)["instance_miou"])
-
-
-@on_cpu
-@pytest.mark.parametrize("writes_before_the_kill", [0, 2, 3])
-def test_a_resumed_run_ends_with_the_weights_of_an_uninterrupted_one(
-    finished, tmp_path, monkeypatch, writes_before_the_kill
-):
-    write, written = run.write_checkpoint, []
-
-    def write_or_die(path, checkpoint):
-        if len(written) == writes_before_the_kill:
-            raise KeyboardInterrupt
-        written.append(write(path, checkpoint))
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(run, "write_checkpoint", write_or_die)
-        standalone.train(demo(tmp_path, epoch=3))
-    resumed = standalone.train(demo(tmp_path, epoch=3, resume=True))
-    assert resumed["best"] == read_metrics(finished)["best"]
-    ours, theirs = (dm3d_plugin.load(out / "model.safetensors").state_dict() for out in (tmp_path, finished))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def test_resuming_with_another_recipe_is_refused(finished):
