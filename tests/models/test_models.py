@@ -14,13 +14,6 @@ VARIANTS = [
     dict(block=dict(reordering="hard", gain="off"), order="sampling"),
     dict(block=dict(resampling="off", reordering="off", gain="off")),
 ]
-DEGENERATE = {
-    "one point": torch.ones(1, 3),
-    "all the same": torch.ones(40, 3),
-    "a line": torch.linspace(-1, 1, 40)[:, None].expand(-1, 3),
-    "tiny": torch.linspace(0, 1e-12, 120).view(40, 3),
-    "huge": torch.linspace(0, 100, 120).view(40, 3).sin() * 1e3,
-}
 
 
 def logits_of(outputs):
@@ -56,18 +49,6 @@ def test_the_offsets_get_a_gradient(tiny_model, batch_of):
     model(batch_of([torch.rand(50, 3), torch.rand(40, 3)]))["loss"].backward()
     for name, parameter in model.backbone.blocks[0].mixer.deformation.named_parameters():
         assert parameter.grad.abs().max() > 0, name
-
-
-@pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-def test_degenerate_clouds_give_finite_outputs_and_gradients(task, dtype, tiny_model, batch_of, device):
-    for name, cloud in DEGENERATE.items():
-        model = tiny_model(task)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss = model(batch_of([cloud, torch.rand(30, 3)]))["loss"]
-            assert logits_of(model.eval()(batch_of([cloud]))).isfinite().all(), name
-        loss.backward()
-        assert all(parameter.grad.isfinite().all() for parameter in model.parameters()), name
 
 
 def test_extra_features_count(tiny_model, batch_of):

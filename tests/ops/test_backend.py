@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -6,8 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
-from dm3d_plugin import ops
+from dm3d_plugin import build_model, ops
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.models import DeformableMambaBlock, Geometry
 from dm3d_plugin.ops import backend as choice
@@ -41,15 +44,23 @@ def test_a_missing_back_end_is_an_error_if_asked_for_and_one_warning_otherwise(m
 def test_it_trains_without_triton_and_ignores_a_package_named_mamba_ssm():
     program = """
 import sys, types
-sys.modules["triton"], sys.modules["mamba_ssm"] = None, types.ModuleType("mamba_ssm")
+sys.modules["triton"] = None
 import dm3d_plugin
 assert "torch" not in sys.modules
 import torch
-model = dm3d_plugin.build_model(dict(type="DM3D-v1m1", channels=12, depth=1, num_patches=8, enc_mode=True))
-model({"coord": torch.rand(64, 3), "offset": torch.tensor([32, 64])}).sum().backward()
-print(bool(model.class_token.grad.isfinite().all()), "pointcept" in sys.modules)
+
+def gradient():
+    torch.manual_seed(0)
+    model = dm3d_plugin.build_model(dict(type="DM3D-v1m1", channels=12, depth=1, num_patches=8, enc_mode=True))
+    model({"coord": torch.rand(64, 3), "offset": torch.tensor([32, 64])}).square().sum().backward()
+    return model.class_token.grad
+
+absent = gradient()
+stub = sys.modules["mamba_ssm"] = types.ModuleType("mamba_ssm")
+before = dict(vars(stub))
+print(torch.equal(gradient(), absent), vars(stub) == before, "pointcept" in sys.modules)
 """
-    assert run_python("-c", program).split() == ["True", "False"]
+    assert run_python("-c", program).split() == ["True", "True", "False"]
 
 
 def test_every_kernel_compiles_for_ampere_hopper_and_blackwell():
@@ -73,9 +84,33 @@ def test_the_kernels_are_proper_custom_operators(backend, device):
         results.append([y, *torch.autograd.grad(y.square().sum(), [x, *block.parameters()])])
     torch.compiler.reset()
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    coord, offset = geometry.coord, geometry.packing.offset
-    torch.library.opcheck(torch.ops.dm3d.farthest_points, (coord, offset, 3, 4))
-    torch.library.opcheck(torch.ops.dm3d.search, (coord, offset, coord, offset, 4, 4, 2, 1.0, True))
+
+
+class FirstCalls(TorchDispatchMode):
+    """Keeps the arguments of the first call of each of our operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = {}
+
+    def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+        if operator.namespace == "dm3d":
+            self.calls.setdefault(operator, tree_map_only(torch.Tensor, torch.Tensor.detach, arguments))
+        return operator(*arguments, **keywords or {})
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_every_operator_passes_opcheck(backend, device):
+    sizes = dict(channels=6, depth=1, num_patches=4, patch_size=2, embed_channels=(4, 4, 4), block=dict(states=2))
+    model = build_model(dict(type="DM3D-v1m1", enc_mode=True, **sizes)).to(device)
+    coord = torch.rand(9, 3, device=device)
+    with FirstCalls() as seen:
+        model({"coord": coord, "offset": torch.tensor([4, 9])}).sum().backward()
+        ops.grid_conv(coord, coord.new_ones(27, 3, 3), torch.zeros(9, 27, dtype=torch.int32, device=device))
+    sources = "".join(path.read_text("utf-8") for path in (ROOT / "dm3d_plugin/ops/kernels").glob("*.py"))
+    assert {operator.name() for operator in seen.calls} == set(re.findall(r"dm3d::\w+", sources))
+    for operator, arguments in seen.calls.items():
+        torch.library.opcheck(operator, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 
+from dm3d_plugin.models.fusion import GatedFusion
 from dm3d_plugin.ops import Packing, selective_scan
 from dm3d_plugin.ops.scan import selective_scan_reference
 
@@ -55,6 +56,17 @@ def test_a_float16_scan_may_exceed_the_range_of_float16(backend, device, assert_
     expected = reference(*(each.double() for each in inputs))
     assert expected.max() > 1e6
     assert_near(scan(*inputs), expected, 1e-5)
+
+
+def test_a_float16_scan_beyond_its_range_gives_a_finite_loss_and_gradients(backend, device):
+    u, raw_step, bc, *weights = scan_inputs(12, 6, 16, device, torch.float16, paths=3)
+    inputs = [each.requires_grad_() for each in (u.fill_(51), raw_step.uniform_(-11, 11), bc.fill_(19))]
+    gate, packing = torch.full_like(u[0], 110).requires_grad_(), Packing.from_sizes([12], device)
+    with torch.autocast(device.type, torch.float16):
+        fused = GatedFusion(4, 6, paths=3).to(device)(selective_scan(*inputs, *weights, packing), [gate, gate], packing)
+        loss = torch.nn.functional.layer_norm(fused, [4])[:, 0].sum()
+    assert fused.abs().max() > 65504 and loss.isfinite()
+    assert all(gradient.isfinite().all() for gradient in torch.autograd.grad(loss, [*inputs, gate]))
 
 
 def test_the_cpu_scan_keeps_no_state_per_step(assert_matches):

@@ -80,6 +80,13 @@ def test_tiles_bound_the_models_input_and_leave_no_point_out(model):
     assert (found[:-2] == labels).mean() > 0.95 and found[-2] in (GROUND, ROOF) and found[-1] == -1
 
 
+def test_three_million_points_reach_the_model_in_tiles_of_the_default_size(model):
+    sizes, coord = [], np.random.default_rng(0).random((3_000_000, 3)) * [model.backbone.grid_size * 300] * [1, 1, 0]
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]["coord"])))
+    assert len(predict(model, coord).labels) == len(coord)
+    assert len(sizes) > 1 and max(sizes) < 220_000
+
+
 @pytest.mark.parametrize("axes", [(9, 9, 1), (0, 0, 900), (0, 9, 9)])
 def test_every_point_lies_well_inside_some_tile(axes):
     coord = np.random.default_rng(0).random((20_000, 3)) * axes
