@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from dm3d_plugin.data.dataset import CloudDataset, open_clouds
+from dm3d_plugin.data.readers.modelnet import ModelNet
 from dm3d_plugin.data.readers.shapenetpart import CATEGORY_PARTS
 from dm3d_plugin.data.readers.synthetic import CATEGORY_PARTS as SYNTHETIC_PARTS
 from dm3d_plugin.errors import InputError
@@ -75,3 +76,14 @@ def test_synthetic_splits_share_no_shape():
     for index, parts in enumerate(SYNTHETIC_PARTS.values()):
         assert set(train[index]["segment"]) == set(parts)
         assert not np.array_equal(train[index]["coord"][:10], test[index]["coord"][:10])
+
+
+def test_modelnets_validation_tenth_is_fixed_balanced_and_left_out_of_the_rest(tmp_path):
+    shapes = [f"{name}_{number:04}" for name, count in (("cup", 30), ("tv_stand", 50)) for number in range(count)]
+    drawn = []
+    for listed in shapes, shapes[::-1]:
+        (tmp_path / "modelnet40_train.txt").write_text("\n".join(listed))
+        tenth, rest = (ModelNet(tmp_path, ["cup", "tv_stand"], split).names for split in ("train_tenth", "train_rest"))
+        assert sorted(tenth + rest) == shapes
+        drawn.append(sorted(tenth))
+    assert drawn[0] == drawn[1] and [name[:-5] for name in drawn[0]] == ["cup"] * 3 + ["tv_stand"] * 5

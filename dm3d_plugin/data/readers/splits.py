@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -15,6 +15,13 @@ SPLIT_FOLDERS = {
     "test": "test", "testing": "test",
 }  # fmt: skip
 LISTS = (".txt", ".csv", ".tsv")  # Beside a data set's folders, these are lists of its files or classes.
+
+
+def seeded_share(names: Iterable[str], fraction: float, seed: int) -> list[str]:
+    """About `fraction` of the names, whatever their order: at least one, and never all."""
+    ranked = sorted(names, key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest())
+    count = max(1, round(fraction * len(ranked))) if fraction else 0
+    return ranked[: min(count, len(ranked) - 1)]
 
 
 @dataclass(frozen=True)
@@ -70,17 +77,13 @@ class Listing:
         return bool(self._in("val") or self._in("test"))
 
     def hold_out(self, fraction: float, seed: int) -> list[str]:
-        """About `fraction` of the files, or of each class's: at least one, and never all."""
+        """About `fraction` of the files, or of each class's."""
         if self.is_split:
             return []
         shapes = defaultdict(set)
         for entry in self.entries:
             shapes[entry.group if self.by_class else None].add(entry.shape)
-        chosen = set()
-        for names in shapes.values():
-            ranked = sorted(names, key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest())
-            count = max(1, round(fraction * len(ranked))) if fraction else 0
-            chosen.update(ranked[: min(count, len(ranked) - 1)])
+        chosen = {name for names in shapes.values() for name in seeded_share(names, fraction, seed)}
         return [entry.name for entry in self.entries if entry.shape in chosen]
 
     def select(self, split: str, held_out: Collection[str]) -> list[Entry]:
