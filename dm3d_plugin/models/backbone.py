@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from ..building import Config, construct
+from ..building import Config, choose, construct
 from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import at_least_float32
 from .block import DeformableMambaBlock
-from .decoder import PointDecoder
-from .embedding import PatchEmbedding, position_embedding
+from .decoder import DECODERS
+from .embedding import PatchEmbedding, position_embedding, waves
 from .geometry import Geometry
 from .inputs import Batch, Clouds, is_vouched_for, require
 from .registry import register
@@ -53,8 +53,10 @@ class ObjectBackbone(nn.Module):
         block: Config | None = None,  # arguments of DeformableMambaBlock
         enc_mode: bool = False,
         num_points: int | None = None,  # if set, the tokens are made from this many points of each cloud
-        decoder: Config | None = None,  # arguments of PointDecoder
+        decoder: Config | None = None,  # one of DECODERS, by default the paper's
         num_categories: int = 0,  # if set, the decoder is told each cloud's `cls_token`
+        frequencies: int = 0,  # of the waves that describe a position, beside xyz
+        alternate: bool = False,  # whether every second block scans backwards
     ) -> None:
         super().__init__()
         if order not in ORDERS:
@@ -62,17 +64,18 @@ class ObjectBackbone(nn.Module):
         if in_channels < 3 or min(channels, depth, num_patches, patch_size) < 1:
             raise InputError("in_channels counts xyz, so it is at least 3; the other sizes must be positive.")
         self.in_channels, self.num_points, self.num_categories = in_channels, num_points, num_categories
-        self.num_patches, self.patch_size = num_patches, patch_size
+        self.num_patches, self.patch_size, self.frequencies = num_patches, patch_size, frequencies
+        self.alternate = alternate
         self.order, self.grid_size, self.neighbours, self.radius = order, grid_size, neighbours, radius
         self.channels, self.out_channels = channels, 2 * channels if enc_mode else channels
         self.embedding = PatchEmbedding(in_channels, embed_channels, channels)
-        self.position = position_embedding(channels)
+        self.position = position_embedding(channels, frequencies)
         self.class_token = nn.Parameter(nn.init.trunc_normal_(torch.empty(channels), std=0.02))
         self.class_position = nn.Parameter(nn.init.trunc_normal_(torch.empty(channels), std=0.02))
         self.blocks = stack_of_blocks(channels, torch.linspace(0, drop_path, depth).tolist(), block)
         self.norm = nn.LayerNorm(channels)
-        widths = {"channels": channels, "skip_channels": num_categories + in_channels}
-        self.decoder = None if enc_mode else construct(PointDecoder, decoder or {}, "decoder", **widths)
+        widths = {"channels": channels, "skip_channels": num_categories + in_channels, "frequencies": frequencies}
+        self.decoder = None if enc_mode else choose(DECODERS, {"type": "edge", **(decoder or {})}, "decoder", **widths)
 
     def forward(self, batch: Batch, summary: bool = False) -> Tensor:
         """With `summary`, it gives what `enc_mode` would."""
@@ -125,14 +128,21 @@ class ObjectBackbone(nn.Module):
             return packing.map(lambda cloud: torch.cat([first.expand(len(cloud), 1, -1), cloud], 1), rows)
 
         x = behind(self.class_token, at_least_float32(tokens))
-        return x, self.geometry(coord, packing), behind(self.class_position, self.position(coord))
+        position = self.position(torch.cat([coord, waves(coord, self.frequencies)], 1) if self.frequencies else coord)
+        return x, self.geometry(coord, packing), behind(self.class_position, position)
 
     def encode(self, tokens: Tensor, coord: Tensor, packing: Packing) -> list[Tensor]:
         """Every block's output [B, 1 + G, C], class token first, from `tokens` [B * G, C] at `coord` [B * G, 3]."""
         x, geometry, position = self.enter(tokens, coord, packing)
+        if self.alternate:
+            backwards = self.enter(tokens, packing.map(lambda cloud: cloud.flip(1), coord), packing)[1:]
+
+        def turned(rows: Tensor) -> Tensor:
+            return geometry.packing.map(lambda cloud: torch.cat([cloud[:, :1], cloud[:, 1:].flip(1)], 1), rows)
+
         outputs = []
-        for block in self.blocks:
-            x = block(x, geometry, position)
+        for number, block in enumerate(self.blocks):
+            x = turned(block(turned(x), *backwards)) if self.alternate and number % 2 else block(x, geometry, position)
             outputs.append(x.unflatten(0, (packing.count, -1)))
         return outputs
 

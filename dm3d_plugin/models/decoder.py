@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops import Neighbours
 from ..ops.backend import at_least_float32, autocast_down
+from .embedding import waves
 from .inputs import Clouds
 from .layers import DenseLayer
+
+TOKEN_SPACING = 0.2  # roughly, on an object in the unit sphere
 
 
 class Link(NamedTuple):
@@ -80,7 +83,9 @@ class Refinement(nn.Module):
         return self.among_fine(fine, fine, to_self.neighbours, clouds)
 
 
-class PointDecoder(nn.Module):
+class EdgeDecoder(nn.Module):
+    """The paper's: through ever finer levels of points."""
+
     def __init__(
         self,
         channels: int,
@@ -108,3 +113,35 @@ class PointDecoder(nn.Module):
             links = Link.between(level, centres, 3), Link.between(level, below, 4), Link.between(level, level, 4)
             x, below = refine(tokens, x, level.coord, links, level.packing.count), level
         return self.up(x, Link.between(points, below, 3), skip)
+
+
+class QueryDecoder(nn.Module):
+    """Each point asks its three nearest tokens what lies at its offset from them, and is told of the whole cloud."""
+
+    levels = ()
+    compilable = ("answer",)
+
+    def __init__(self, channels: int, skip_channels: int, frequencies: int, hidden_channels: int = 256) -> None:
+        super().__init__()
+        self.frequencies = frequencies
+        self.token, self.offset = nn.Linear(channels, hidden_channels), nn.Linear(3, hidden_channels, bias=False)
+        self.cloud = nn.Linear(channels, hidden_channels)
+        self.point = nn.Linear(skip_channels + 6 * frequencies, hidden_channels)
+        self.norm, self.out = nn.BatchNorm1d(hidden_channels), DenseLayer(hidden_channels, channels)
+
+    def forward(
+        self, features: Sequence[Tensor], centres: Clouds, levels: Sequence[Clouds], points: Clouds, skip: Tensor
+    ) -> Tensor:
+        """As `EdgeDecoder`'s."""
+        return self.answer(features[0], centres, points, Link.between(points, centres, 3), skip)
+
+    def answer(self, tokens: Tensor, centres: Clouds, points: Clouds, link: Link, skip: Tensor) -> Tensor:
+        offsets = (points.coord[:, None] - centres.coord[link.neighbours.index]) / TOKEN_SPACING  # [N, 3, 3]
+        answers = F.relu(ops.gather(self.token(tokens), link.neighbours) + self.offset(offsets))
+        whole = centres.packing.reduce(lambda cloud: cloud.max(1).values + cloud.mean(1), tokens)
+        own = self.point(torch.cat([skip, waves(points.coord, self.frequencies)], 1))
+        hidden = (answers * link.weight[..., None]).sum(1) + points.packing.spread(self.cloud(whole)) + own
+        return self.out(F.relu(self.norm(hidden)))
+
+
+DECODERS = {"edge": EdgeDecoder, "query": QueryDecoder}

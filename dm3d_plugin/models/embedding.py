@@ -35,5 +35,13 @@ class PatchEmbedding(nn.Module):
         return ops.largest(F.linear(joined, self.out.weight)) + self.out.bias
 
 
-def position_embedding(channels: int, hidden: int = 128) -> nn.Sequential:
-    return nn.Sequential(nn.Linear(3, hidden), nn.SiLU(), nn.Linear(hidden, channels))
+def position_embedding(channels: int, frequencies: int = 0, hidden: int = 128) -> nn.Sequential:
+    """It reads coordinates and their `waves`."""
+    return nn.Sequential(nn.Linear(3 + 6 * frequencies, hidden), nn.SiLU(), nn.Linear(hidden, channels))
+
+
+def waves(coord: Tensor, frequencies: int) -> Tensor:
+    """[N, 6 * frequencies] sines and cosines of `coord` [N, 3], at wavelengths of 4, 2, 1, 1/2, ..."""
+    rates = torch.pi / 2 * 2.0 ** torch.arange(frequencies, device=coord.device)
+    angles = (coord[:, :, None] * rates).flatten(1)
+    return torch.cat([angles.sin(), angles.cos()], 1)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..building import Config
+from ..errors import InputError
 from .criteria import Criteria
 from .inputs import Batch, require
 from .registry import build_model, register
@@ -68,7 +69,7 @@ class DM3DPartSegmentor(TaskModel):
     """Gives `seg_logits` [N, parts]; the labels are `segment` [N].
 
     `category_parts` lists each category's parts. In evaluation, the parts of other categories than a cloud's
-    `cls_token` are masked. The loss runs over all parts.
+    `cls_token` are masked. The loss runs over all parts, unless `mask_loss` is set.
     """
 
     label_key, logits_key = "segment", "seg_logits"
@@ -80,8 +81,12 @@ class DM3DPartSegmentor(TaskModel):
         head: Config,
         category_parts: Sequence[Sequence[int]] = (),
         criteria: Sequence[Config] | None = None,
+        mask_loss: bool = False,
     ) -> None:
         super().__init__(backbone, criteria)
+        if mask_loss and any(config.get("label_smoothing") for config in criteria or ()):
+            raise InputError("label_smoothing would ask for the parts that mask_loss masks. Turn one of them off.")
+        self.mask_loss = mask_loss
         self.head = self.build_head(head)
         self.category_parts = [list(parts) for parts in category_parts]
         owns_part = [[part in parts for part in range(head["num_classes"])] for parts in self.category_parts]
@@ -89,10 +94,15 @@ class DM3DPartSegmentor(TaskModel):
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         logits = self.head(self.features(batch))
+        if self.mask_loss:
+            return self.outputs(self.masked(logits, batch), batch)
         outputs = self.outputs(logits, batch)
-        if self.category_parts and not self.training:
-            category = require(batch, "cls_token", "The parts depend on each shape's category").flatten()
-            rows = torch.arange(logits.shape[0], device=logits.device)
-            cloud = (rows[:, None] >= batch["offset"].to(logits.device)).sum(1)
-            outputs[self.logits_key] = logits.masked_fill(~self.owns_part[category[cloud]], MASKED_LOGIT)
-        return outputs
+        return outputs if self.training else outputs | {self.logits_key: self.masked(logits, batch)}
+
+    def masked(self, logits: Tensor, batch: Batch) -> Tensor:
+        if not self.category_parts:
+            return logits
+        category = require(batch, "cls_token", "The parts depend on each shape's category").flatten()
+        rows = torch.arange(logits.shape[0], device=logits.device)
+        cloud = (rows[:, None] >= batch["offset"].to(logits.device)).sum(1)
+        return logits.masked_fill(~self.owns_part[category[cloud]], MASKED_LOGIT)

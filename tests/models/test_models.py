@@ -4,11 +4,13 @@ import torch
 from dm3d_plugin import build_model
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.models import is_decayed
+from dm3d_plugin.ops import Packing
 
 TASKS = ["classifier", "parts"]
 VARIANTS = [
     dict(block=dict(paths=["forward"], fusion="sum")),
     dict(block=dict(paths=["deformable"])),
+    dict(frequencies=2, alternate=True),
     dict(block=dict(paths=["channel", "deformable"], resampling="nearest", reordering="global", fusion="frequency")),
     dict(block=dict(resampling="off", reordering="wide"), order="z"),
     dict(block=dict(reordering="hard", gain="off"), order="sampling"),
@@ -61,6 +63,33 @@ def test_evaluation_masks_the_parts_of_other_categories(tiny_model, batch_of, de
     batch = batch_of([torch.rand(30, 3), torch.rand(70, 3)]) | {"cls_token": torch.tensor([0, 1], device=device)}
     is_masked = tiny_model("parts").eval()(batch)["seg_logits"] < -1000
     assert is_masked.tolist() == [[False, False, True, True, True]] * 30 + [[True, True, False, False, False]] * 70
+
+
+def test_a_masked_loss_runs_over_the_parts_of_the_clouds_category(tiny_config, batch_of, device):
+    model = build_model(tiny_config("parts") | dict(mask_loss=True)).to(device)
+    batch = batch_of([torch.rand(30, 3), torch.rand(70, 3)])  # of the category with the parts 2, 3 and 4
+    model(batch)["loss"].backward()
+    assert (model.head[-1].bias.grad != 0).tolist() == [False, False, True, True, True]
+    outputs = model.eval()(batch)
+    expected = torch.nn.functional.cross_entropy(outputs["seg_logits"][:, 2:], batch["segment"] - 2)
+    assert outputs["loss"].item() == pytest.approx(expected.item())
+    smoothed = [dict(type="CrossEntropyLoss", label_smoothing=0.1)]
+    with pytest.raises(InputError, match="label_smoothing"):
+        build_model(tiny_config("parts") | dict(mask_loss=True, criteria=smoothed))
+
+
+@torch.no_grad()
+def test_alternating_blocks_let_the_first_token_hear_of_the_last(tiny_model, device):
+    coord = torch.linspace(0, 9, 40, device=device)[:, None].expand(-1, 3)
+    packing = Packing.uniform(1, 40, device)
+    for alternate in False, True:
+        backbone = tiny_model(alternate=alternate, block=dict(paths=["forward"])).backbone.eval()
+        for block in backbone.blocks:
+            block.local.proj.weight.zero_()  # Local's spread is the whole cloud's.
+        tokens = torch.randn(40, 24, device=device)
+        changed = torch.cat([tokens[:-1], -tokens[-1:]])
+        first, second = (backbone.encode(each, coord, packing)[-1][0, 1] for each in (tokens, changed))
+        assert torch.equal(first, second) != alternate
 
 
 @pytest.mark.parametrize(

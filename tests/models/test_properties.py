@@ -38,6 +38,8 @@ def drawn(seed, tiny_model):
     )
     sizes = dict(channels=rng.choice([12, 36]), num_patches=rng.randint(2, 13), patch_size=rng.randint(2, 6))
     sizes["depth"] = min(1 + seed // 2, 3)  # the first seeds also go through Triton's slow interpreter
+    if seed % 4 in (0, 1):
+        sizes |= dict(frequencies=3, alternate=True, decoder=dict(type="query", hidden_channels=8))
     model = tiny_model(("classifier", "parts")[seed % 2], block=block, radius=rng.uniform(0.05, 1), **sizes)
     torch.manual_seed(seed)
     return model, rng
