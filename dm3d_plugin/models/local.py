@@ -24,8 +24,8 @@ class Local(nn.Module):
             points = moments.shape[1] - geometry.first
             (mean, square), count = moments.sum(1).unbind(1), points * geometry.closeness.shape[1] * h.shape[1]
             variance = (square - mean * mean / points) * (count / points / max(count - 1, 1))
-            # Where all tokens are equal there is nothing to scale, and 1 / 1e-5 would only blow up the gradient.
-            return (variance > 1e-20) / (variance.clamp(min=1e-20).sqrt() + 1e-5)
+            # Where all tokens are equal but for rounding, 1 / 1e-5 would only blow up that and the gradient.
+            return (variance > 1e-10) / (variance.clamp(min=1e-10).sqrt() + 1e-5)
 
         packing = geometry.packing
         scale = packing.spread(packing.reduce(inverse_spread, ops.difference_moments(h, geometry.nearest)))
