@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from .models import accelerate, build_model, load
     from .prediction import predict
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["accelerate", "build_model", "load", "predict"]
 
 # Resolved on first use, so that `dm3d --help` does not wait for torch.

@@ -22,9 +22,9 @@ def classifier(steps=(SPHERE,), names=("a", "b", "c"), **backbone):
     return _opened(config, [*steps, dict(type="DM3DCollect")], list(names))
 
 
-def segmenter(normals=False):
+def segmenter(normals=False, **others):
     decoder = dict(levels=[24], up_ratio=1, edge_channels=8)
-    backbone = BACKBONE | dict(in_channels=3 + 3 * normals, num_points=32, num_categories=2, decoder=decoder)
+    backbone = BACKBONE | dict(in_channels=3 + 3 * normals, num_points=32, num_categories=2, decoder=decoder) | others
     head = dict(type="DM3DPartHead", num_classes=4, hidden_channels=32)
     config = dict(type="DM3DPartSegmentor", backbone=backbone, head=head, category_parts=[[0, 1], [2, 3]])
     collect = dict(type="DM3DCollect", feat_keys=["coord", "normal"] if normals else [])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from dm3d_plugin.cli import main  # noqa: E402
+from dm3d_plugin.cli import main
 
 if __name__ == "__main__":
     raise SystemExit(main(["test", *sys.argv[1:]]))

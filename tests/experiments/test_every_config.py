@@ -8,35 +8,12 @@ import pytest
 import torch
 
 from dm3d_plugin.training import standalone
-from dm3d_plugin.training.config import find_config, read_config, shipped_configs
+from dm3d_plugin.training.config import shipped_configs
 from dm3d_plugin.training.options import load_config
-from tests.experiments.data import write_folds, write_own_files, write_scanobjectnn
+from tests.experiments.shrinking import tiny_options
 from tests.host.harness import in_pointcept, needs_pointcept
-from tests.scenes.data import HOST_SCENES, TINY_SCENE_BACKBONE, write_nuscenes, write_s3dis, write_scannet
-from tests.support import TINY_BACKBONE, TINY_DECODER, TINY_DEMO, write_modelnet, write_shapenetpart
+from tests.scenes.data import HOST_SCENES
 
-WRITERS = {
-    "DM3DModelNetDataset": write_modelnet,
-    "DM3DModelNetFewShotDataset": write_folds,
-    "DM3DScanObjectNNDataset": write_scanobjectnn,
-    "DM3DScanObjectNNHardestDataset": write_scanobjectnn,
-    "DM3DShapeNetPartDataset": write_shapenetpart,
-    "DM3DScanNetDataset": write_scannet,
-    "ScanNetDataset": write_scannet,
-    "S3DISDataset": write_s3dis,
-    "NuScenesDataset": write_nuscenes,
-    "DM3DClassFoldersDataset": write_own_files,
-    "DM3DLabelledObjectsDataset": write_own_files,
-    "DM3DLabelledScenesDataset": write_own_files,
-}
-TINY_PTV3 = dict(
-    enc_depths=[1] * 5,
-    enc_channels=[16] * 5,
-    enc_num_head=[1] * 5,
-    dec_depths=[1] * 4,
-    dec_channels=[64, 16, 16, 16],
-    dec_num_head=[1] * 4,
-)
 PEERS = ["shapenetpart_ptv3"]
 
 needs_peers = pytest.mark.skipif(
@@ -46,19 +23,7 @@ needs_peers = pytest.mark.skipif(
 
 
 def shrunk(name, folder):
-    written = read_config(find_config(name))
-    backbone, dataset = written["model"]["backbone"], written["data"]["train"]["type"]
-    options = {"data_root": str(WRITERS[dataset](folder / "data"))} if name != "demo" else dict(TINY_DEMO)
-    if backbone["type"] == "DM3D-v1m1":
-        options |= TINY_BACKBONE | (TINY_DECODER if "decoder" in backbone else {})
-    elif backbone["type"] == "DM3D-v1m2":
-        options |= TINY_SCENE_BACKBONE
-    else:
-        options |= {f"model.backbone.backbone.{key}": value for key, value in TINY_PTV3.items()}
-    options |= {"augment.0.count": 32} if written["augment"] else {}
-    return load_config(
-        name, options | {"epoch": 1, "batch_size": 4, "num_worker": 0, "seed": 0, "save_path": str(folder / "run")}
-    )
+    return load_config(name, tiny_options(name, folder / "data") | {"seed": 0, "save_path": str(folder / "run")})
 
 
 def step_and_evaluate(run, evaluate):

@@ -1,4 +1,4 @@
-"""Tracing is slow, so each format is written once, and the rest is shown on the pipeline that they both trace."""
+"""Tracing is slow, so most is shown on the pipeline that both formats trace. test_docs.py exports too."""
 
 import json
 import subprocess
@@ -20,6 +20,7 @@ from tests.tiny_models import SPHERE, classifier, save, segmenter
 
 pytestmark = pytest.mark.skipif(torch.__version__ < exporting.OLDEST_TORCH, reason="export needs a later torch")
 FARTHEST = dict(type="DM3DFarthestPoints", count=48)
+PLUS = dict(depth=2, frequencies=2, alternate=True, decoder=dict(type="query", hidden_channels=8))
 
 
 def cloud(size):
@@ -41,14 +42,14 @@ def piped(model, coord):
 def test_a_part_segmenter_runs_in_onnx_runtime(tmp_path, capsys, assert_near):
     onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
-    model, out = segmenter(normals=True), tmp_path / "new" / "model.ONNX"
+    model, out = segmenter(normals=True, **PLUS), tmp_path / "new" / "model.ONNX"
     assert main(["export", "--weights", save(model, tmp_path), "--out", str(out), "--float64"]) == 0
     assert "Checked in ONNX Runtime" in capsys.readouterr().out
     assert list(out.parent.iterdir()) == [out]
 
     graph = onnx.load(out)
     assert {opset.domain for opset in graph.opset_import} == {""} and not graph.functions
-    assert sum(node.op_type == "Scan" for node in graph.graph.node) == 3  # the sampling, the curve and the block
+    assert sum(node.op_type == "Scan" for node in graph.graph.node) == 4  # the sampling, the curve and two blocks
     assert dm3d_plugin.__path__[0].encode() not in out.read_bytes()
     session = onnxruntime.InferenceSession(out, providers=["CPUExecutionProvider"])
     assert session.get_inputs()[0].shape == session.get_inputs()[1].shape == ["points", 3]

@@ -19,12 +19,13 @@ def batch_of(clouds, seed):
     coord = torch.rand(clouds, 256, 3, generator=generator) * (
         1 + category[:, None, None] * torch.tensor([0.3, 0, -0.2])
     )
-    return {"coord": coord.flatten(0, 1), "offset": torch.arange(1, clouds + 1) * 256, "category": category}
+    labels = {"category": category, "cls_token": 0 * category, "segment": (coord[..., 1] > 0.5).long().flatten()}
+    return {"coord": coord.flatten(0, 1), "offset": torch.arange(1, clouds + 1) * 256, **labels}
 
 
-def build_step(**options):
+def build_step(name="modelnet40_small", **options):
     without_chance = {"model.backbone.drop_path": 0.0, "model.head.dropout": 0.0, "augment": [], "enable_amp": False}
-    config = load_config("modelnet40_small", {"epoch": 2, "optimizer.lr": 5e-4})
+    config = load_config(name, {"epoch": 2, "optimizer.lr": 5e-4})
     for key, value in (without_chance | options).items():
         *parents, last = key.split(".")
         node = config
@@ -62,10 +63,11 @@ def test_replaying_graphs_changes_nothing(options):
     assert all(isinstance(group["lr"], float) for group in captured.optimizer.state_dict()["param_groups"])
 
 
-def test_the_fast_path_follows_the_reference_paths_loss_curve():
-    fast = train(build_step(cuda_graphs=True, compile=True, enable_amp=True))
+@pytest.mark.parametrize("name", ["modelnet40_small", "shapenetpart_plus_small"])
+def test_the_fast_path_follows_the_reference_paths_loss_curve(name):
+    fast = train(build_step(name, cuda_graphs=True, compile=True, enable_amp=True))
     with ops.use_backend("torch"):
-        reference = train(build_step())
+        reference = train(build_step(name))
     assert reference[-2] < 0.8 * reference[0]
     torch.testing.assert_close(fast, reference, rtol=5e-2, atol=0)
 
