@@ -15,7 +15,7 @@ from pointcept.engines.launch import launch
 from pointcept.engines.test import TESTERS
 from pointcept.engines.train import TRAINERS
 from pointcept.utils.misc import import_modules_from_strings
-from torch.multiprocessing import ProcessRaisedException
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from ..errors import InputError
 from ..training.checks import check_settings
@@ -46,6 +46,8 @@ class Cluster:
             launch(worker, self.num_gpus, self.num_machines, self.machine_rank, self.dist_url, payload)
         except ProcessRaisedException as error:
             raise _mendable(error) or error from None
+        except ProcessExitedException as error:  # killed, perhaps for want of memory
+            raise InputError(f"A rank has died ({error}). Its last checkpoint, if any, is intact.") from None
         finally:  # After a SIGTERM to this process alone, its ranks would train on.
             for rank in set(active_children()) - earlier if world > 1 else ():
                 rank.terminate()

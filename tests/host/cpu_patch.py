@@ -5,7 +5,6 @@ python cpu_patch.py SCRIPT ARGUMENTS...    a script, such as Pointcept's tools/t
 """
 
 import os
-import runpy
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -48,7 +47,8 @@ def main(arguments):
     if arguments[0] == "dm3d":
         return import_module("dm3d_plugin.cli").main(arguments[1:])
     sys.argv = arguments
-    runpy.run_path(arguments[0], run_name="__main__")
+    # Not runpy: spawned ranks must find this module as __main__, to be patched too.
+    exec(Path(arguments[0]).read_text(), {"__name__": "__main__", "__file__": arguments[0]})
 
 
 import_module("torch._dynamo")  # It keeps lists of torch's own functions, so it must see them unpatched.
