@@ -6,6 +6,7 @@ python cpu_patch.py SCRIPT ARGUMENTS...    a script, such as Pointcept's tools/t
 
 import os
 import sys
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -40,6 +41,8 @@ def patch_launcher():
         init_process_group=lambda backend, **keywords: dist.init_process_group("gloo", **keywords),
         new_group=dist.new_group,
     )
+    start = partial(torch.multiprocessing.start_processes, start_method=os.environ.get("START_RANKS_BY", "spawn"))
+    launcher.mp = SimpleNamespace(spawn=start)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 

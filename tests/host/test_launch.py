@@ -1,7 +1,9 @@
 import signal
 
 import pytest
+import torch
 from torch.multiprocessing import ProcessRaisedException
+from torch.utils.data import DistributedSampler
 
 from dm3d_plugin.cli import main
 from dm3d_plugin.training.options import load_config
@@ -18,40 +20,48 @@ from tests.support import ROOT, TINY_DEMO, TINY_SHAPENETPART, as_options, comman
 
 pytestmark = needs_pointcept
 
-LEARNABLE = {
+WITHOUT_CHANCE = {
     **TINY_DEMO,
-    **{"epoch": 8, "eval_interval": 2, "optimizer.lr": 0.02, "model.head.dropout": 0.0, "model.backbone.drop_path": 0},
-    **{"batch_size": 8, "gradient_accumulation_steps": 2, "batch_size_val": 6},
-    **{"data.train.count": 96, "data.val.count": 65, "data.test.count": 65},
+    **{"augment": [], "model.head.dropout": 0.0, "model.backbone.drop_path": 0},
+    **{"epoch": 16, "eval_interval": 2, "batch_size": 16, "batch_size_val": 6},
+    **{"data.train.count": 32, "data.val.count": 13, "data.test.count": 13},
 }
+
+
+def in_the_order_of_two_ranks(sampler, order=DistributedSampler.__iter__):
+    """Each 16 samples as the first rank's batch and then the second's, since BatchNorm sees one at a time."""
+    return iter(torch.tensor(list(order(sampler))).view(-1, 8, 2).mT.flatten().tolist())
 
 
 def test_two_ranks_stop_when_told_resume_as_two_machines_and_score_as_one_does(tmp_path, monkeypatch):
     monkeypatch.setenv("DM3D_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("START_RANKS_BY", "fork")  # which spares each rank its imports
     out = tmp_path / "two"
-    words = [ROOT / "tools/train.py", *command_line("train", "demo", LEARNABLE, engine="pointcept", out=out)[1:]]
+    words = [ROOT / "tools/train.py", *command_line("train", "demo", WITHOUT_CHANCE, engine="pointcept", out=out)[1:]]
 
     launcher = start_patched(*words, "--num-gpus", 2, "--dist-url", loopback_url())
-    next(line for line in launcher.stdout if "Epoch 3/8" in line)
+    next(line for line in launcher.stdout if "Epoch 3/16" in line)
     launcher.send_signal(signal.SIGTERM)
     error = finish(launcher, status=130)
     assert "--resume" in error and "Traceback" not in error
-    assert read_metrics(out)["epoch"] < 8  # No rank trained on.
+    assert read_metrics(out)["epoch"] < 16  # No rank trained on.
 
     cluster = "--resume", "--num-machines", 2, "--dist-url", loopback_url()
     for machine in [start_patched(*words, *cluster, "--machine-rank", rank) for rank in (0, 1)]:
         finish(machine)
     two = read_metrics(out)
-    assert (two["epoch"], two["samples"], two["engine"]) == (8, 65, "pointcept")
+    assert (two["epoch"], two["samples"], two["engine"]) == (16, 13, "pointcept")
     built = [path.stat().st_mtime for path in tmp_path.glob("cache/*/*/index.json")]
     assert len(built) == 2 and max(built) <= min(path.stat().st_mtime for path in out.glob("events.*"))
 
-    assert dm3d("test", "demo", LEARNABLE, weights=out / "model.safetensors", out=tmp_path / "scored") == 0
-    assert dm3d("train", "demo", LEARNABLE, out=tmp_path / "one") == 0
+    assert dm3d("test", "demo", WITHOUT_CHANCE, weights=out / "model.safetensors", out=tmp_path / "scored") == 0
+    monkeypatch.setattr(DistributedSampler, "__iter__", in_the_order_of_two_ranks)
+    in_turn = {"batch_size": 8, "gradient_accumulation_steps": 2}
+    assert dm3d("train", "demo", WITHOUT_CHANCE | in_turn, out=tmp_path / "one") == 0
     for score in "instance_miou", "class_miou":
         assert two[score] == pytest.approx(read_metrics(tmp_path / "scored")[score])
         assert two[score] == pytest.approx(read_metrics(tmp_path / "one")[score], abs=0.05)
-    assert two["training_loss"] == pytest.approx(read_metrics(tmp_path / "one")["training_loss"], rel=0.15)
+    assert two["training_loss"] == pytest.approx(read_metrics(tmp_path / "one")["training_loss"], rel=0.01)
 
 
 def test_a_loss_that_is_not_finite_is_one_message_with_the_samples_of_every_rank(tmp_path):
