@@ -76,6 +76,7 @@ class Study:
 
     def _plot(self, rows: list[Row]) -> None:
         from matplotlib.figure import Figure
+        from matplotlib.ticker import EngFormatter
 
         score, figure = self.scores[0], Figure(figsize=(11, 4.2), layout="constrained")
         costs = {"training_seconds": "training seconds (median)", "parameters": "parameters"}
@@ -85,6 +86,7 @@ class Study:
                 for number, row in enumerate(rows)
             ]
             axes.set(xlabel=label, ylabel=spell(score))
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
             axes.label_outer()
             axes.grid(alpha=0.3)
         for text in figure.legend(marks, self.names, loc="outside right center").get_texts():
