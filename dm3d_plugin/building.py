@@ -23,12 +23,12 @@ def construct(kind: Callable[..., Built], arguments: Config, name: str, **defaul
         raise InputError(f"The {name} cannot be built from {dict(arguments)}: {error}") from error
 
 
-def choose(kinds: Mapping[str, Callable[..., Any]], choice: Choice, role: str, **defaults: Any) -> Any:
+def choose(kinds: Mapping[str, Any], choice: Choice, role: str, **defaults: Any) -> Any:
     """Build the one of `kinds` that `choice` names."""
     return construct(*_look_up(kinds, choice, role), **defaults)
 
 
-def check_choice(kinds: Mapping[str, Callable[..., Any]], choice: Choice, role: str) -> None:
+def check_choice(kinds: Mapping[str, Any], choice: Choice, role: str) -> None:
     """Refuse an unknown type or option, without building anything."""
     _check_options(*_look_up(kinds, choice, role))
 

@@ -7,7 +7,7 @@ import argparse
 from itertools import product
 
 from ..errors import InputError
-from ..training.folder import open_log
+from ..training.log import open_log
 from .arguments import add_config, config_from, user_path
 from .sweeps import add_sweep, run_sweeps
 

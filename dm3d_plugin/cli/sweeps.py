@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..training.config import Config
-from ..training.folder import RunFolder, open_log
+from ..training.folder import RunFolder
+from ..training.log import open_log
 from .arguments import user_path
 from .engine import Engine, add_engine, choose_engine
 

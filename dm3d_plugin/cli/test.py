@@ -2,7 +2,8 @@
 
 import argparse
 
-from ..training.folder import RunFolder, open_log
+from ..training.folder import RunFolder
+from ..training.log import open_log
 from .arguments import add_config, config_from, user_path
 from .engine import add_engine, choose_engine
 

@@ -4,7 +4,8 @@ import argparse
 import secrets
 from contextlib import nullcontext
 
-from ..training.folder import RunFolder, open_log
+from ..training.folder import RunFolder
+from ..training.log import open_log
 from .arguments import add_config, config_from, user_path
 from .engine import add_engine, choose_engine
 

@@ -9,7 +9,7 @@ from pointcept.utils.config import Config as HostConfig
 from pointcept.utils.logger import get_root_logger
 
 from ..training.config import Config, format_config
-from ..training.folder import open_log
+from ..training.log import open_log
 from ..training.options import settle
 
 ENGINE = "pointcept"

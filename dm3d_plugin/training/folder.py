@@ -1,8 +1,6 @@
-"""A run's folder: what it holds, who may write there, and its log."""
+"""A run's folder: what it holds, and who may write there."""
 
 import json
-import logging
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..atomic import atomic_path
-from ..errors import InputError, lacks_room
+from ..errors import InputError
 from .config import format_config
 
 # What a run's results consist of. A start that failed leaves only a config and a log, and so blocks nothing.
@@ -99,27 +97,3 @@ class RunFolder:
             raise InputError(f"Another run is writing to {self.path}. Name another folder with --out.") from None
         with held:
             yield
-
-
-class _LogFile(logging.FileHandler):
-    """Drops its lines on a full disk, which the next checkpoint then reports once."""
-
-    def handleError(self, record: logging.LogRecord) -> None:
-        if not lacks_room(sys.exc_info()[1]):
-            super().handleError(record)
-
-
-def open_log(path: Path | None = None, append: bool = False, quiet: bool = False) -> logging.Logger:
-    """Send the package's messages to the terminal and to `path`. With `quiet`, only errors."""
-    handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout)]
-    if path is not None:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        handlers.append(_LogFile(path, "a" if append else "w", encoding="utf-8"))
-    for handler, date in zip(handlers, ("%H:%M:%S", "%Y-%m-%d %H:%M:%S"), strict=False):
-        handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", date))
-    logger = logging.getLogger("dm3d_plugin")
-    for previous in logger.handlers:
-        previous.close()
-    logger.handlers, logger.propagate = handlers, False
-    logger.setLevel(logging.ERROR if quiet else logging.INFO)
-    return logger

@@ -11,7 +11,9 @@ import dm3d_plugin
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
 
 
-@pytest.mark.parametrize("task", ["classifier", "part_segmentor", "segmentor", "masked_autoencoder"])
+@pytest.mark.parametrize(
+    "task", ["classifier", "part_segmentor", "part_segmentor_plus", "segmentor", "masked_autoencoder"]
+)
 @torch.no_grad()
 def test_format_1_opens_whole(task, assert_near):
     model = dm3d_plugin.load(FORMAT_1 / f"{task}.safetensors")
