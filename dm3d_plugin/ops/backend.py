@@ -73,8 +73,9 @@ def use_kernels(tensor: Tensor) -> bool:
 
 
 def use_cpu_loops(tensor: Tensor) -> bool:
-    """Whether an operator on this tensor should call its loop in `ops.cpu`, which the compiler cannot trace."""
-    return tensor.is_cpu and tensor.dtype == torch.float32 and not torch.compiler.is_compiling()
+    """Whether an operator on this tensor should call its loop in `ops.cpu`, which needs real values in memory."""
+    is_real = not torch.compiler.is_compiling() and type(tensor) in (Tensor, torch.nn.Parameter)
+    return is_real and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def describe_backend(device: torch.device | str) -> str:

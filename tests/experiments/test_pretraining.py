@@ -53,9 +53,8 @@ def test_the_prediction_never_sees_a_masked_patch(monkeypatch):
     assert torch.equal(before["predicted_patches"], after["predicted_patches"]) and after["loss"] != before["loss"]
 
 
-def test_a_training_step_needs_no_values_from_the_device(monkeypatch):
+def test_a_training_step_needs_no_values_from_the_device():
     """Fake tensors have none, so a read or a shape that depends on the data would raise."""
-    monkeypatch.setattr("dm3d_plugin.ops.selective_scan", lambda u, *_: u)  # the CPU's scan works on NumPy arrays
     model, batch = autoencoder(), batch_of(*torch.rand(2, 32, 3))
     with FakeTensorMode(allow_non_fake_inputs=True) as fake:
         batch = {key: fake.from_tensor(value) for key, value in batch.items()}
