@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 
 from .errors import InputError
 
-Config = Mapping[str, Any]
-Choice = str | Config  # a name, or a config if it has arguments
+Spec = Mapping[str, Any]
+Choice = str | Spec  # a name, or a config if it has arguments
 Built = TypeVar("Built")
 
 
-def construct(kind: Callable[..., Built], arguments: Config, name: str, **defaults: Any) -> Built:
+def construct(kind: Callable[..., Built], arguments: Spec, name: str, **defaults: Any) -> Built:
     """Call `kind` with `arguments`, and with those of the `defaults` that it takes. Messages call it `name`."""
     _check_options(kind, arguments, name)
     accepted = inspect.signature(kind).parameters
@@ -33,7 +33,7 @@ def check_choice(kinds: Mapping[str, Any], choice: Choice, role: str) -> None:
     _check_options(*_look_up(kinds, choice, role))
 
 
-def _look_up(kinds: Mapping[str, Any], choice: Choice, role: str) -> tuple[Callable[..., Any], Config, str]:
+def _look_up(kinds: Mapping[str, Any], choice: Choice, role: str) -> tuple[Callable[..., Any], Spec, str]:
     arguments = dict(choice) if isinstance(choice, Mapping) else {"type": choice}
     name = str(arguments.pop("type", None))
     if name not in kinds:
@@ -42,7 +42,7 @@ def _look_up(kinds: Mapping[str, Any], choice: Choice, role: str) -> tuple[Calla
     return kinds[name], arguments, f"{role} {name}"
 
 
-def _check_options(kind: Callable[..., Any], arguments: Config, name: str) -> None:
+def _check_options(kind: Callable[..., Any], arguments: Spec, name: str) -> None:
     accepted = inspect.signature(kind).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
     if not takes_any and (unknown := [key for key in arguments if key not in accepted]):

@@ -17,8 +17,8 @@ import torch
 
 from dm3d_plugin.benchmark import cases
 from dm3d_plugin.cli import arguments, build_parser, main
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.export.exporting import OLDEST_TORCH
-from dm3d_plugin.training.options import load_config
 from tests.experiments.shrinking import tiny_options
 from tests.support import ROOT
 

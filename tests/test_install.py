@@ -6,7 +6,7 @@ import subprocess
 import sys
 from importlib.metadata import Distribution
 
-from dm3d_plugin.training.config import shipped_configs
+from dm3d_plugin.config.load import shipped_configs
 from tests.support import ROOT, TINY_DEMO, command_line, read_metrics
 
 COMPILED_ON_INSTALLING = ("mamba", "causal", "pointnet", "knn", "pointops", "spconv", "torch-scatter", "flash")

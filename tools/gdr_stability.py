@@ -18,14 +18,14 @@ from torch import nn
 
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from dm3d_plugin.config.load import Config
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.augment import Augmentation
 from dm3d_plugin.data.batch import collate, select_points, to_device
 from dm3d_plugin.data.dataset import CloudDataset, evaluation_loader
 from dm3d_plugin.evaluation.evaluator import Evaluator
 from dm3d_plugin.models import build_model, load
 from dm3d_plugin.models.recording import recording
-from dm3d_plugin.training.config import Config
-from dm3d_plugin.training.options import load_config
 from dm3d_plugin.training.run import seed_everything
 
 BATCHES = 4

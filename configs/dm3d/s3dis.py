@@ -1,5 +1,5 @@
 # Semantic segmentation on S3DIS, by PTv3's recipe. It needs Pointcept.
-from dm3d_plugin.training.host_configs import pointcept_config
+from dm3d_plugin.config.host_configs import pointcept_config
 
 _base_ = [pointcept_config("s3dis/semseg-pt-v3m1-0-base.py"), "../_base_/dm3d_scenes.py"]
 del pointcept_config

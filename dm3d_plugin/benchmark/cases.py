@@ -118,7 +118,7 @@ def _convolution(data: Data) -> Prepared:
 
 
 def _maximum(data: Data) -> Prepared:
-    return _call(ops.largest, data.values(data.packing.rows, PATCH_SIZE, CHANNELS))
+    return _call(ops.group_max, data.values(data.packing.rows, PATCH_SIZE, CHANNELS))
 
 
 def _normalising(data: Data) -> Prepared:
@@ -142,7 +142,7 @@ def _around(data: Data, operator: Callable[[Tensor, Neighbours], Tensor]) -> Pre
 
 
 def _blending(data: Data) -> Prepared:
-    return _call(ops.blend, data.features(CHANNELS), data.neighbours(), data.weights(data.packing.rows, 4))
+    return _call(ops.weighted_gather, data.features(CHANNELS), data.neighbours(), data.weights(data.packing.rows, 4))
 
 
 def _grids(data: Data) -> Prepared:
@@ -186,9 +186,9 @@ def cases(device: torch.device) -> list[Case]:
             Case(operator.__name__, tokens, f" × {CHANNELS}", partial(_around, operator=operator))
             for operator in (ops.gather, ops.difference_means, ops.difference_moments)
         ),
-        Case("largest", tokens, f" × {PATCH_SIZE} × {CHANNELS}", _maximum),
+        Case("group_max", tokens, f" × {PATCH_SIZE} × {CHANNELS}", _maximum),
         Case("batch_norm_relu", tokens, f" × {PATCH_SIZE} × {EMBEDDING}", _normalising),
-        Case("blend", tokens, f" × {CHANNELS}", _blending),
+        Case("weighted_gather", tokens, f" × {CHANNELS}", _blending),
         Case("build_grids", room, " → 5 grids", _grids),
         Case("grid_conv", room, " × 64", _grid_convolution),
     ]

@@ -13,7 +13,7 @@ from .. import ops
 from ..data.batch import Batch
 from ..ops import Packing
 from ..ops.substitution import substitute
-from .peers import sparse_convolutions
+from .baselines import sparse_convolutions
 
 KINDS = ("layers", "scan", "sampling", "neighbours")
 

@@ -9,17 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..config.load import Config, read_config
 from ..data.batch import to_device
 from ..errors import InputError
 from ..models.acceleration import accelerate
-from ..training.config import Config, read_config
 from ..training.optimization import OPTIMIZERS, build_optimizer, build_scheduler
 from ..training.step import AMP_DTYPES, TrainingStep
-from . import peers
+from . import baselines
 from .counting import count_macs
 from .inputs import ROOM_POINTS, Inputs
 from .measuring import Record, attempt, peak_memory, summarise, time_calls, time_once
-from .subjects import RUNTIME, Subject
+from .models import RUNTIME, Subject
 
 WARM_UP_CALLS = {"cuda": 8, "cpu": 2}  # Compilation and graph capture come first; the optimiser's state, on a CPU.
 BATCHES_PER_EPOCH = 10**6
@@ -89,7 +89,7 @@ def _describe(subject: Subject) -> Record:
     model = subject.build()
     return {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "substitutes": peers.substitutes(getattr(model, "backbone", model)),
+        "substitutes": baselines.substitutes(getattr(model, "backbone", model)),
     }
 
 
@@ -119,7 +119,7 @@ def _inference(work: Workload) -> partial:
     model = work.subject.build().to(work.device).eval()
     batch = to_device(work.inputs.batch(work.points, work.batch_size, labelled=False), work.device)
     infer = accelerate(model, dtype=work.dtype, compile=work.compiles)
-    peers.prepare_sparse_inference(model, work.dtype)
+    baselines.prepare_sparse_inference(model, work.dtype)
     if not work.subject.config.cuda_graphs:
         infer.graphs = None
     return partial(infer, batch)
@@ -138,7 +138,7 @@ def _training(work: Workload) -> partial:
         if step["type"] == "DM3DResample":
             step["count"] = work.points
     model = work.subject.build().to(work.device).train()
-    if work.device.type == "cpu" and not torch.cuda.is_available() and peers.sparse_convolutions(model):
+    if work.device.type == "cpu" and not torch.cuda.is_available() and baselines.sparse_convolutions(model):
         raise InputError("spconv's backward pass needs CUDA, even in its CPU build")
     optimizer = build_optimizer(config, model)
     scheduler = build_scheduler(config, optimizer, BATCHES_PER_EPOCH)

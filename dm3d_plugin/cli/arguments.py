@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..config.load import Config
+from ..config.overrides import load_config, parse_options
 from ..errors import InputError
-from ..training.config import Config
-from ..training.options import load_config, parse_options
 
 if TYPE_CHECKING:
     import torch

@@ -118,8 +118,8 @@ def _measurements(arguments: argparse.Namespace, device: "torch.device") -> Iter
         from ..benchmark.operators import measure_operators
 
         return measure_operators(choose_cases(arguments.ops, device), device, arguments.seconds, arguments.backends)
+    from ..benchmark.models import load_subjects
     from ..benchmark.networks import measure_networks
-    from ..benchmark.subjects import load_subjects
 
     subjects = load_subjects(arguments.subjects or ["modelnet40"], arguments.options, device)
     sizes = arguments.points, arguments.batch_size

@@ -5,8 +5,8 @@ Pointcept's own scripts run the flat file, and it is a good start for a config o
 
 import argparse
 
+from ..config.load import format_config, shipped_configs
 from ..errors import InputError
-from ..training.config import format_config, shipped_configs
 from .arguments import CONFIG_HELP, add_overrides, config_from, user_path
 
 

@@ -27,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..building import require_count
+    from ..experiments.fewshot import Setting, describe
     from ..training.checks import check_settings
-    from ..training.fewshot import Setting, describe
 
     config = config_from(arguments, save_path=arguments.out, weight=arguments.weights, overwrite=arguments.overwrite)
     for key in (option.partition("=")[0] for option in arguments.options):

@@ -3,7 +3,7 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from ..training.options import load_config
+from ..config.overrides import load_config
 from .arguments import add_device, device_from, user_path
 
 if TYPE_CHECKING:

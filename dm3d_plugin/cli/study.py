@@ -29,10 +29,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..building import require_count
+    from ..config.load import has_dm3d_trainer
+    from ..experiments.study import Study
     from ..models import build_model
     from ..training.checks import check_settings
-    from ..training.config import has_dm3d_trainer
-    from ..training.study import Study
 
     for name, *settings in arguments.vary:
         if "=" in name or not settings:

@@ -8,14 +8,14 @@ from itertools import chain, zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..training.config import Config
+from ..config.load import Config
 from ..training.folder import RunFolder
 from ..training.log import open_log
 from .arguments import user_path
 from .engine import Engine, add_engine, choose_engine
 
 if TYPE_CHECKING:
-    from ..training.sweep import Sweep
+    from ..experiments.sweep import Sweep
 
 
 def add_sweep(parser: argparse.ArgumentParser) -> None:

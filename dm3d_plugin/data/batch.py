@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 # One cloud: arrays with a row a point (POINT_KEYS), and labels of shape [1] (`category`, `cls_token`).
-Cloud = dict[str, np.ndarray]
+Sample = dict[str, np.ndarray]
 # Clouds end to end as tensors, with their cumulative ends in `offset` and their names in `name`.
 Batch = dict[str, Any]
 

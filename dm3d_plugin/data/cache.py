@@ -18,7 +18,7 @@ from rich.console import Console
 from rich.progress import track
 
 from ..errors import InputError
-from .batch import POINT_KEYS, Cloud
+from .batch import POINT_KEYS, Sample
 from .memo import FORMAT, cache_root, digest, version_of
 from .readers.base import Reader
 from .transforms import Configs, preprocess
@@ -90,7 +90,7 @@ def _stamp(path: Path, reader: Reader) -> tuple[str, int, int, int]:
         raise InputError(f"{path} is missing, but {reader} lists it.") from None
 
 
-def _read_checked(reader: Reader, index: int) -> Cloud:
+def _read_checked(reader: Reader, index: int) -> Sample:
     cloud = reader.read(index)
     if len(cloud["coord"]) == 0:
         raise InputError(f"{reader.source(index)} holds no points.")
@@ -101,7 +101,7 @@ def _read_checked(reader: Reader, index: int) -> Cloud:
     return cloud
 
 
-def _read_chunks(reader: Reader, preprocessing: Configs, source_bytes: int) -> Iterator[list[Cloud]]:
+def _read_chunks(reader: Reader, preprocessing: Configs, source_bytes: int) -> Iterator[list[Sample]]:
     """Parse in other processes, and preprocess here, on the GPU if there is one."""
     count = len(reader.names)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -120,7 +120,7 @@ def _read_chunks(reader: Reader, preprocessing: Configs, source_bytes: int) -> I
             yield preprocess(list(clouds), preprocessing, device)
 
 
-def _write(folder: Path, chunks: Iterator[list[Cloud]]) -> None:
+def _write(folder: Path, chunks: Iterator[list[Sample]]) -> None:
     """One file for each field, and last the index, whose presence says that they are whole."""
     folder.mkdir()
     ends = [0]

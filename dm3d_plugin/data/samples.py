@@ -55,7 +55,7 @@ def feature(points: files.Cloud, key: str) -> np.ndarray | None:
     return None
 
 
-def as_sample(points: files.Cloud, keys: Sequence[str]) -> batch.Cloud:
+def as_sample(points: files.Cloud, keys: Sequence[str]) -> batch.Sample:
     """The coordinates, still in float64, and those of `keys` that are `FEATURES`."""
     found = {key: feature(points, key) for key in keys if key in FEATURES}
     if missing := [FEATURES[key] for key, values in found.items() if values is None]:
@@ -76,5 +76,5 @@ def turned(vectors: np.ndarray, up: str | None, new_up: str | None) -> np.ndarra
     return result
 
 
-def turned_sample(sample: batch.Cloud, up: str | None, new_up: str | None) -> batch.Cloud:
+def turned_sample(sample: batch.Sample, up: str | None, new_up: str | None) -> batch.Sample:
     return {key: turned(value, up, new_up) if key in ("coord", "normal") else value for key, value in sample.items()}

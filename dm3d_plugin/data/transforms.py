@@ -10,7 +10,7 @@ import torch
 from ..building import choose, require_count
 from ..errors import InputError
 from ..ops import Packing, farthest_points
-from .batch import LABEL_KEYS, ORIGIN_KEYS, Batch, Cloud, collate, select_points
+from .batch import LABEL_KEYS, ORIGIN_KEYS, Batch, Sample, collate, select_points
 
 Configs = Sequence[Mapping[str, Any]]
 
@@ -18,17 +18,17 @@ Configs = Sequence[Mapping[str, Any]]
 class Preprocessing:
     """A transform whose result can be cached. Data sets run those that lead their `transform` list only once."""
 
-    def __call__(self, cloud: Cloud) -> Cloud:
+    def __call__(self, cloud: Sample) -> Sample:
         raise NotImplementedError
 
-    def apply_all(self, clouds: list[Cloud], device: torch.device) -> list[Cloud]:
+    def apply_all(self, clouds: list[Sample], device: torch.device) -> list[Sample]:
         return [self(cloud) for cloud in clouds]
 
 
 class UnitSphere(Preprocessing):
     """Move the centroid to the origin and the farthest point to distance 1."""
 
-    def __call__(self, cloud: Cloud) -> Cloud:
+    def __call__(self, cloud: Sample) -> Sample:
         coord = cloud["coord"].astype(np.float64)  # map coordinates lose their detail in float32
         coord -= coord.mean(axis=0)
         radius = np.sqrt(np.einsum("nd,nd->n", coord, coord).max())
@@ -41,10 +41,10 @@ class FarthestPoints(Preprocessing):
     def __init__(self, count: int) -> None:
         self.count = require_count("DM3DFarthestPoints' count", count)
 
-    def __call__(self, cloud: Cloud) -> Cloud:
+    def __call__(self, cloud: Sample) -> Sample:
         return self.apply_all([cloud], torch.device("cpu"))[0]
 
-    def apply_all(self, clouds: list[Cloud], device: torch.device) -> list[Cloud]:
+    def apply_all(self, clouds: list[Sample], device: torch.device) -> list[Sample]:
         large = [index for index, cloud in enumerate(clouds) if len(cloud["coord"]) > self.count]
         if not large:
             return clouds
@@ -64,7 +64,7 @@ class CenterShift(Preprocessing):
     def __init__(self, apply_z: bool = True) -> None:
         self.apply_z = apply_z
 
-    def __call__(self, cloud: Cloud) -> Cloud:
+    def __call__(self, cloud: Sample) -> Sample:
         lowest, highest = cloud["coord"].min(axis=0), cloud["coord"].max(axis=0)
         origin = np.array([*(lowest + highest)[:2] / 2, lowest[2] * self.apply_z])
         return {**cloud, "coord": (cloud["coord"] - origin).astype(np.float32)}
@@ -73,7 +73,7 @@ class CenterShift(Preprocessing):
 class Height(Preprocessing):
     """Add the feature `height`: z above the level that 1% of the points lie below, which strays hardly move."""
 
-    def __call__(self, cloud: Cloud) -> Cloud:
+    def __call__(self, cloud: Sample) -> Sample:
         z = cloud["coord"][:, 2:]
         return {**cloud, "height": (z - np.percentile(z, 1)).astype(np.float32)}
 
@@ -81,7 +81,7 @@ class Height(Preprocessing):
 class NormalizeColor(Preprocessing):
     """As Pointcept's: colour from 0..255 to 0..1."""
 
-    def __call__(self, cloud: Cloud) -> Cloud:
+    def __call__(self, cloud: Sample) -> Sample:
         return {**cloud, "color": (cloud["color"] / 255).astype(np.float32)} if "color" in cloud else cloud
 
 
@@ -96,7 +96,7 @@ class GridSample(Preprocessing):
             raise InputError(f"DM3DGridSample's grid_size must be positive, not {grid_size!r}.")
         self.grid_size, self.return_grid_coord, self.return_inverse = grid_size, return_grid_coord, return_inverse
 
-    def __call__(self, cloud: Cloud) -> Cloud:
+    def __call__(self, cloud: Sample) -> Sample:
         cells = np.floor(cloud["coord"] / np.array([self.grid_size], np.float64))
         cells -= cells.min(axis=0)
         shape = cells.max(axis=0) + 1
@@ -173,14 +173,14 @@ def feature_keys(configs: Configs | None) -> Sequence[str]:
     return next((config["feat_keys"] for config in configs or () if "feat_keys" in config), ())
 
 
-def preprocess(clouds: list[Cloud], configs: Configs, device: torch.device) -> list[Cloud]:
+def preprocess(clouds: list[Sample], configs: Configs, device: torch.device) -> list[Sample]:
     """Apply preprocessing steps to many clouds at once. `device` does the heavy ones; the results are NumPy's."""
     for config in configs:
         clouds = choose(PREPROCESSING, config, "transform").apply_all(clouds, device)
     return clouds
 
 
-def prepare_batch(clouds: list[Cloud], preprocessing: Configs, device: torch.device) -> Batch:
+def prepare_batch(clouds: list[Sample], preprocessing: Configs, device: torch.device) -> Batch:
     """Turn raw, finite clouds into a host batch, by the `preprocessing` stored with a model's weights."""
     leading, rest = split_cacheable(preprocessing)
     clouds = preprocess(clouds, leading, device)

@@ -59,7 +59,7 @@ def hilbert_levels(axes: list[Tensor]) -> list[Tensor]:
     return loop(lambda x, y, z, bit: ordering.hilbert_level([x, y, z], bit), state, [bits])
 
 
-def blend(source: Tensor, neighbours: Neighbours, weight: Tensor) -> Tensor:
+def weighted_gather(source: Tensor, neighbours: Neighbours, weight: Tensor) -> Tensor:
     return (weight[:, None] @ gather_reference(source, neighbours.index))[:, 0]
 
 
@@ -89,5 +89,5 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     ops.nearest_neighbours: nearest_neighbours,
     ops.ball_neighbours: ball_neighbours,
     ordering.hilbert_levels: hilbert_levels,
-    ops.blend: blend,
+    ops.weighted_gather: weighted_gather,
 }

@@ -6,7 +6,7 @@ from pointcept.models.modules import PointModule
 from pointcept.models.utils.structure import Point
 
 from .. import ops
-from ..building import Config
+from ..building import Spec
 from ..errors import InputError
 from ..models import Geometry
 from ..models.backbone import stack_of_blocks
@@ -30,7 +30,7 @@ class DM3DPointBlock(PointModule):
         grid_size: float = 0.02,
         neighbours: int = 4,
         radius: float = 0.1,
-        block: Config | None = None,  # arguments of DeformableMambaBlock
+        block: Spec | None = None,  # arguments of DeformableMambaBlock
     ) -> None:
         super().__init__()
         if depth < 1 or order not in ops.CURVES:

@@ -17,9 +17,9 @@ from pointcept.engines.train import TRAINERS
 from pointcept.utils.misc import import_modules_from_strings
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
+from ..config.load import Config, has_dm3d_trainer
 from ..errors import InputError
 from ..training.checks import check_settings
-from ..training.config import Config, has_dm3d_trainer
 from ..training.folder import RunFolder
 from .registration import build_in
 from .settings import PrintableConfig, from_host, share_log

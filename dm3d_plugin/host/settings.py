@@ -8,9 +8,9 @@ import pointcept.utils.comm as comm
 from pointcept.utils.config import Config as HostConfig
 from pointcept.utils.logger import get_root_logger
 
-from ..training.config import Config, format_config
+from ..config.load import Config, format_config
+from ..config.overrides import settle
 from ..training.log import open_log
-from ..training.options import settle
 
 ENGINE = "pointcept"
 # What Pointcept's set-up adds to a config.

@@ -6,10 +6,10 @@ from typing import Any
 from pointcept.engines.test import TESTERS
 from torch import nn
 
+from ..config.load import Config
 from ..evaluation.metrics import Results
 from ..models import build_model
 from ..training.checks import check_settings
-from ..training.config import Config
 from ..training.testing import load_for_testing, score
 from .datasets import build_dataset
 from .settings import ENGINE, ensure_log, from_host

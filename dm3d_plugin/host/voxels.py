@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from pointcept.models.builder import MODELS
 from torch import Tensor, nn
 
-from ..building import Config
+from ..building import Spec
 from ..models import build_model
-from ..models.inputs import Batch, read_coord, require
+from ..models.inputs import InputDict, read_coord, require
 
 
 @MODELS.register_module()
@@ -17,14 +17,14 @@ class DM3DVoxelAdapter(nn.Module):
     The backbone's input is xyz and, like that of our part decoder, the one-hot category: 3 + `num_categories` wide.
     """
 
-    def __init__(self, backbone: Config, grid_size: float = 0.01, num_categories: int = 0) -> None:
+    def __init__(self, backbone: Spec, grid_size: float = 0.01, num_categories: int = 0) -> None:
         super().__init__()
         self.backbone = build_model(backbone)
         self.grid_size, self.num_categories = grid_size, num_categories
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: InputDict) -> Tensor:
         coord, packing = read_coord(batch)
-        cloud = packing.spread(torch.arange(packing.count, device=coord.device))
+        cloud = packing.broadcast(torch.arange(packing.count, device=coord.device))
         cells = packing.map(lambda each: (each - each.amin(1, keepdim=True)) / self.grid_size, coord).long()
         voxels, inverse = torch.cat([cloud[:, None], cells], 1).unique(dim=0, return_inverse=True)
         rows = torch.arange(len(coord), device=coord.device)

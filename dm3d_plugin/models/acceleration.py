@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.backend import use_kernels
-from .inputs import Batch, is_vouched_for, read_coord
+from .inputs import InputDict, is_validated, read_coord
 
 Outputs = dict[str, Tensor]
 CALLS_BEFORE_CAPTURE = 3
@@ -87,7 +87,7 @@ class GraphCache:
         self.calls: Counter[Hashable] = Counter()
         self.recordings: dict[Hashable, _Recording] = {}
 
-    def __call__(self, batch: Batch, *settings: Hashable) -> Outputs:
+    def __call__(self, batch: InputDict, *settings: Hashable) -> Outputs:
         """`batch` must have `points_per_cloud`."""
         tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
         key = *settings, *((name, value.shape, value.dtype) for name, value in tensors.items())
@@ -104,7 +104,7 @@ class GraphCache:
         graph.replay()
         return {name: value.clone() for name, value in outputs.items()}
 
-    def _warm_up(self, batch: Batch, settings: tuple[Hashable, ...]) -> Outputs:
+    def _warm_up(self, batch: InputDict, settings: tuple[Hashable, ...]) -> Outputs:
         """On the stream that will be captured, so that libraries set up their workspaces for it."""
         current = torch.cuda.current_stream(self.device)
         self.stream.wait_stream(current)
@@ -113,7 +113,7 @@ class GraphCache:
         current.wait_stream(self.stream)
         return {name: value.clone() for name, value in outputs.items()}
 
-    def _record(self, batch: Batch, tensors: dict[str, Tensor], settings: tuple[Hashable, ...]) -> _Recording:
+    def _record(self, batch: InputDict, tensors: dict[str, Tensor], settings: tuple[Hashable, ...]) -> _Recording:
         graph, inputs = (
             torch.cuda.CUDAGraph(),
             {name: each.to(self.device, copy=True) for name, each in tensors.items()},
@@ -138,20 +138,20 @@ class Accelerated:
         self.layers = CompiledLayers(model, compile)
         self.graphs = GraphCache(self._infer, self.device) if is_capturable(model) else None
 
-    def __call__(self, batch: Batch) -> Outputs:
+    def __call__(self, batch: InputDict) -> Outputs:
         if self.graphs is None:
             return self._infer(batch)
-        if not is_vouched_for(batch) and "feat" not in batch and "cls_token" not in batch:
+        if not is_validated(batch) and "feat" not in batch and "cls_token" not in batch:
             size = read_coord(batch)[1].common_size  # this checks all that there is to check
             batch = {**batch, "points_per_cloud": size} if size else batch
-        return self.graphs(batch) if is_vouched_for(batch) else self._infer(batch)
+        return self.graphs(batch) if is_validated(batch) else self._infer(batch)
 
     @torch.no_grad()
-    def _infer(self, batch: Batch) -> Any:
+    def _infer(self, batch: InputDict) -> Any:
         is_mixed = self.dtype != torch.float32 and self.device.type == "cuda"
         with (
             torch.autocast("cuda", self.dtype) if is_mixed else nullcontext(),
-            self.layers.active() if is_vouched_for(batch) else nullcontext(),
+            self.layers.active() if is_validated(batch) else nullcontext(),
         ):
             return self.model(batch)
 

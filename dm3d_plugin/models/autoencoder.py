@@ -4,13 +4,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..building import Config
+from ..building import Spec
 from ..errors import InputError
 from ..ops.backend import at_least_float32
 from .backbone import ObjectBackbone, stack_of_blocks
 from .embedding import position_embedding
 from .geometry import Geometry
-from .inputs import Batch, Clouds
+from .inputs import Clouds, InputDict
 from .registry import build_model, register
 
 
@@ -23,7 +23,7 @@ def nearest_squared(predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
 class PatchDecoder(nn.Module):
     """Predicts the points of the masked patches."""
 
-    def __init__(self, channels: int, patch_size: int, depth: int, drop_path: float, block: Config | None) -> None:
+    def __init__(self, channels: int, patch_size: int, depth: int, drop_path: float, block: Spec | None) -> None:
         super().__init__()
         self.mask_token = nn.Parameter(nn.init.trunc_normal_(torch.empty(channels), std=0.02))
         self.position = position_embedding(channels)
@@ -53,7 +53,7 @@ class DM3DMaskedAutoencoder(nn.Module):
     fixed_draw: Tensor
 
     def __init__(
-        self, backbone: Config, mask_ratio: float = 0.6, decoder_depth: int = 4, decoder_drop_path: float = 0.1
+        self, backbone: Spec, mask_ratio: float = 0.6, decoder_depth: int = 4, decoder_drop_path: float = 0.1
     ) -> None:
         super().__init__()
         built = build_model({**backbone, "enc_mode": True})
@@ -71,7 +71,7 @@ class DM3DMaskedAutoencoder(nn.Module):
         draw = torch.rand(1, patches, generator=torch.Generator().manual_seed(0), device="cpu")
         self.register_buffer("fixed_draw", draw, persistent=False)
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: InputDict) -> dict[str, Tensor]:
         backbone, clouds = self.backbone, Clouds.from_batch(batch, self.backbone.in_channels)
         sampled = ops.farthest_points(clouds.coord, clouds.packing, backbone.num_patches)
         centres = backbone.ordered_centres(clouds, sampled)

@@ -7,21 +7,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from ..building import Config, choose, construct
+from ..building import Spec, choose, construct
 from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import at_least_float32
 from .block import DeformableMambaBlock
 from .decoder import DECODERS
-from .embedding import PatchEmbedding, position_embedding, waves
+from .embedding import PatchEmbedding, fourier_features, position_embedding
 from .geometry import Geometry
-from .inputs import Batch, Clouds, is_vouched_for, require
+from .inputs import Clouds, InputDict, is_validated, require
 from .registry import register
 
 ORDERS = (*ops.CURVES, "sampling")
 
 
-def stack_of_blocks(channels: int, drop_paths: Sequence[float], block: Config | None) -> nn.ModuleList:
+def stack_of_blocks(channels: int, drop_paths: Sequence[float], block: Spec | None) -> nn.ModuleList:
     return nn.ModuleList(
         construct(DeformableMambaBlock, block or {}, "block", channels=channels, drop_path=rate) for rate in drop_paths
     )
@@ -35,7 +35,7 @@ class ObjectBackbone(nn.Module):
     """
 
     capturable = True
-    compilable = ("tokenise", "enter", "summarise")
+    compilable = ("tokenize", "embed", "pool")
 
     def __init__(
         self,
@@ -50,12 +50,12 @@ class ObjectBackbone(nn.Module):
         grid_size: float = 0.02,  # of the curve
         neighbours: int = 4,
         radius: float = 0.1,  # of the deformable scan's ball
-        block: Config | None = None,  # arguments of DeformableMambaBlock
+        block: Spec | None = None,  # arguments of DeformableMambaBlock
         enc_mode: bool = False,
         num_points: int | None = None,  # if set, the tokens are made from this many points of each cloud
-        decoder: Config | None = None,  # one of DECODERS, by default the paper's
+        decoder: Spec | None = None,  # one of DECODERS, by default the paper's
         num_categories: int = 0,  # if set, the decoder is told each cloud's `cls_token`
-        frequencies: int = 0,  # of the waves that describe a position, beside xyz
+        frequencies: int = 0,  # of the Fourier features that describe a position, beside xyz
         alternate: bool = False,  # whether every second block scans backwards
     ) -> None:
         super().__init__()
@@ -77,27 +77,27 @@ class ObjectBackbone(nn.Module):
         widths = {"channels": channels, "skip_channels": num_categories + in_channels, "frequencies": frequencies}
         self.decoder = None if enc_mode else choose(DECODERS, {"type": "edge", **(decoder or {})}, "decoder", **widths)
 
-    def forward(self, batch: Batch, summary: bool = False) -> Tensor:
+    def forward(self, batch: InputDict, summary: bool = False) -> Tensor:
         """With `summary`, it gives what `enc_mode` would."""
         points = seen = Clouds.from_batch(batch, self.in_channels)
         if self.num_points and not points.packing.has_size(self.num_points):
             seen = points.take(ops.evenly_spaced(points.packing, self.num_points))
         levels = self.decoder.levels if self.decoder else ()
         sampled = ops.farthest_points(seen.coord, seen.packing, max([self.num_patches, *levels]))
-        centres, patches = self.tokenise(seen, sampled)
+        centres, patches = self.tokenize(seen, sampled)
         outputs = self.encode(self.embedding(patches), centres.coord, centres.packing)
         if self.decoder is None or summary:
-            return self.summarise(outputs[-1])
+            return self.pool(outputs[-1])
         latest = [outputs[max(len(outputs) - 1 - back, 0)] for back in range(len(levels) + 1)]
         features = [self.norm(x[:, 1:]).flatten(0, 1) for x in latest]
         skip = torch.cat([self.category_code(batch, points.packing), points.coord, points.extra], 1)
         return self.decoder(features, centres, [seen.take(sampled[:, :size]) for size in levels], points, skip)
 
-    def tokenise(self, clouds: Clouds, sampled: Tensor) -> tuple[Clouds, Tensor]:
+    def tokenize(self, clouds: Clouds, sampled: Tensor) -> tuple[Clouds, Tensor]:
         centres = self.ordered_centres(clouds, sampled)
         return centres, self.patches(clouds, centres)
 
-    def summarise(self, x: Tensor) -> Tensor:
+    def pool(self, x: Tensor) -> Tensor:
         """[B, 2C] from the last block's output [B, 1 + G, C]."""
         x = self.norm(x)
         # Not amax: its gradient looks for equal values, and the compiler recomputes them with other rounding.
@@ -121,38 +121,44 @@ class ObjectBackbone(nn.Module):
         window_radius = getattr(self.blocks[0], "window_radius")  # noqa: B009
         return Geometry.search(coord, packing, window_radius, class_token, self.neighbours, self.radius)
 
-    def enter(self, tokens: Tensor, coord: Tensor, packing: Packing) -> tuple[Tensor, Geometry, Tensor]:
+    def embed(self, tokens: Tensor, coord: Tensor, packing: Packing) -> tuple[Tensor, Geometry, Tensor]:
         """The first block's arguments: the tokens and their positions behind the class token's, and the geometry."""
 
         def behind(first: Tensor, rows: Tensor) -> Tensor:
             return packing.map(lambda cloud: torch.cat([first.expand(len(cloud), 1, -1), cloud], 1), rows)
 
         x = behind(self.class_token, at_least_float32(tokens))
-        position = self.position(torch.cat([coord, waves(coord, self.frequencies)], 1) if self.frequencies else coord)
+        position = self.position(
+            torch.cat([coord, fourier_features(coord, self.frequencies)], 1) if self.frequencies else coord
+        )
         return x, self.geometry(coord, packing), behind(self.class_position, position)
 
     def encode(self, tokens: Tensor, coord: Tensor, packing: Packing) -> list[Tensor]:
         """Every block's output [B, 1 + G, C], class token first, from `tokens` [B * G, C] at `coord` [B * G, 3]."""
-        x, geometry, position = self.enter(tokens, coord, packing)
+        x, geometry, position = self.embed(tokens, coord, packing)
         if self.alternate:
-            backwards = self.enter(tokens, packing.map(lambda cloud: cloud.flip(1), coord), packing)[1:]
+            backwards = self.embed(tokens, packing.map(lambda cloud: cloud.flip(1), coord), packing)[1:]
 
-        def turned(rows: Tensor) -> Tensor:
+        def flipped(rows: Tensor) -> Tensor:
             return geometry.packing.map(lambda cloud: torch.cat([cloud[:, :1], cloud[:, 1:].flip(1)], 1), rows)
 
         outputs = []
         for number, block in enumerate(self.blocks):
-            x = turned(block(turned(x), *backwards)) if self.alternate and number % 2 else block(x, geometry, position)
+            x = (
+                flipped(block(flipped(x), *backwards))
+                if self.alternate and number % 2
+                else block(x, geometry, position)
+            )
             outputs.append(x.unflatten(0, (packing.count, -1)))
         return outputs
 
-    def category_code(self, batch: Batch, packing: Packing) -> Tensor:
+    def category_code(self, batch: InputDict, packing: Packing) -> Tensor:
         """[N, num_categories] one-hot."""
         if not self.num_categories:
             return self.class_token.new_zeros(packing.rows, 0)
         category = require(batch, "cls_token", "This model is told each shape's category").flatten()
         if len(category) != packing.count or not (
-            is_vouched_for(batch) or ((category >= 0) & (category < self.num_categories)).all()
+            is_validated(batch) or ((category >= 0) & (category < self.num_categories)).all()
         ):
             raise InputError(f"`cls_token` must hold one category in 0..{self.num_categories - 1} for each cloud.")
-        return packing.spread(F.one_hot(category.long(), self.num_categories).float())
+        return packing.broadcast(F.one_hot(category.long(), self.num_categories).float())

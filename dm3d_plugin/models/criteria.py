@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..building import Config, choose
+from ..building import Spec, choose
 from ..ops.backend import at_least_float32
 from .registry import build_foreign
 
@@ -27,7 +27,7 @@ LOSSES = {"CrossEntropyLoss": CrossEntropyLoss}
 class Criteria:
     """The sum of the losses; cross-entropy if none is named."""
 
-    def __init__(self, configs: Sequence[Config] | None) -> None:
+    def __init__(self, configs: Sequence[Spec] | None) -> None:
         self.losses = [
             build_foreign(config) or choose(LOSSES, config, "loss")
             for config in configs or [{"type": "CrossEntropyLoss"}]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops import Neighbours
 from ..ops.backend import at_least_float32, autocast_down
-from .embedding import waves
+from .embedding import fourier_features
 from .inputs import Clouds
 from .layers import DenseLayer
 
@@ -41,7 +41,7 @@ class Up(nn.Module):
         self.mlp = nn.Sequential(DenseLayer(skip_channels + channels, hidden), DenseLayer(hidden, channels))
 
     def forward(self, coarse: Tensor, link: Link, skip: Tensor) -> Tensor:
-        interpolated = ops.blend(autocast_down(coarse), link.neighbours, link.weight)
+        interpolated = ops.weighted_gather(autocast_down(coarse), link.neighbours, link.weight)
         return self.mlp(torch.cat([skip.to(interpolated.dtype), interpolated], 1))
 
 
@@ -65,7 +65,7 @@ class EdgeConv(nn.Module):
         centred = grouped - grouped.mean((1, 3), keepdim=True)
         normalised = centred * (centred.square().mean((1, 3), keepdim=True) + self.norm.eps).rsqrt()
         return F.leaky_relu(
-            ops.largest(torch.addcmul(self.norm.bias, normalised.view_as(edges), self.norm.weight)), 0.2
+            ops.group_max(torch.addcmul(self.norm.bias, normalised.view_as(edges), self.norm.weight)), 0.2
         )
 
 
@@ -119,7 +119,7 @@ class QueryDecoder(nn.Module):
     """Each point asks its three nearest tokens what lies at its offset from them, and is told of the whole cloud."""
 
     levels = ()
-    compilable = ("answer",)
+    compilable = ("decode",)
 
     def __init__(self, channels: int, skip_channels: int, frequencies: int, hidden_channels: int = 256) -> None:
         super().__init__()
@@ -133,14 +133,14 @@ class QueryDecoder(nn.Module):
         self, features: Sequence[Tensor], centres: Clouds, levels: Sequence[Clouds], points: Clouds, skip: Tensor
     ) -> Tensor:
         """As `EdgeDecoder`'s."""
-        return self.answer(features[0], centres, points, Link.between(points, centres, 3), skip)
+        return self.decode(features[0], centres, points, Link.between(points, centres, 3), skip)
 
-    def answer(self, tokens: Tensor, centres: Clouds, points: Clouds, link: Link, skip: Tensor) -> Tensor:
+    def decode(self, tokens: Tensor, centres: Clouds, points: Clouds, link: Link, skip: Tensor) -> Tensor:
         offsets = (points.coord[:, None] - centres.coord[link.neighbours.index]) / TOKEN_SPACING  # [N, 3, 3]
-        answers = F.relu(ops.gather(self.token(tokens), link.neighbours) + self.offset(offsets))
+        messages = F.relu(ops.gather(self.token(tokens), link.neighbours) + self.offset(offsets))
         whole = centres.packing.reduce(lambda cloud: cloud.max(1).values + cloud.mean(1), tokens)
-        own = self.point(torch.cat([skip, waves(points.coord, self.frequencies)], 1))
-        hidden = (answers * link.weight[..., None]).sum(1) + points.packing.spread(self.cloud(whole)) + own
+        own = self.point(torch.cat([skip, fourier_features(points.coord, self.frequencies)], 1))
+        hidden = (messages * link.weight[..., None]).sum(1) + points.packing.broadcast(self.cloud(whole)) + own
         return self.out(F.relu(self.norm(hidden)))
 
 

@@ -44,7 +44,7 @@ class OffsetNetwork(nn.Module):
         context = torch.cat([mean + magnitude + 0.1 * f * geometry.is_point, semantic], 1)
         hidden = self.reduce(ops.sequence_conv([context], [self.conv()], packing).squeeze(0))
         squeezed = packing.reduce(lambda cloud: cloud[:, geometry.first :].mean(1), hidden)
-        return at_least_float32(self.predict(F.relu(hidden * packing.spread(self.excite(squeezed))))).tanh()
+        return at_least_float32(self.predict(F.relu(hidden * packing.broadcast(self.excite(squeezed))))).tanh()
 
 
 class ContinuityGain(nn.Module):

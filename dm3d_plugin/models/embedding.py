@@ -28,19 +28,19 @@ class PatchEmbedding(nn.Module):
         lifted = self.lift(patches.flatten(0, 1)).unflatten(0, patches.shape[:2])
         # `join` reads [the patch's maximum of `point`, the point's own]. The first half is computed once a patch, and
         # the second folds into `point`. Biases are added once a patch too.
-        top = ops.largest(F.linear(lifted, self.point.weight)) + self.point.bias
+        top = ops.group_max(F.linear(lifted, self.point.weight)) + self.point.bias
         for_patch = self.join(torch.cat([top, self.point.bias.expand_as(top)], 1))
         for_point = F.linear(lifted, self.join.weight.chunk(2, 1)[1] @ self.point.weight)
         joined = ops.batch_norm_relu(for_point, for_patch, self.join_norm)
-        return ops.largest(F.linear(joined, self.out.weight)) + self.out.bias
+        return ops.group_max(F.linear(joined, self.out.weight)) + self.out.bias
 
 
 def position_embedding(channels: int, frequencies: int = 0, hidden: int = 128) -> nn.Sequential:
-    """It reads coordinates and their `waves`."""
+    """It reads coordinates and their `fourier_features`."""
     return nn.Sequential(nn.Linear(3 + 6 * frequencies, hidden), nn.SiLU(), nn.Linear(hidden, channels))
 
 
-def waves(coord: Tensor, frequencies: int) -> Tensor:
+def fourier_features(coord: Tensor, frequencies: int) -> Tensor:
     """[N, 6 * frequencies] sines and cosines of `coord` [N, 3], at wavelengths of 4, 2, 1, 1/2, ..."""
     rates = torch.pi / 2 * 2.0 ** torch.arange(frequencies, device=coord.device)
     angles = (coord[:, :, None] * rates).flatten(1)

@@ -54,7 +54,7 @@ class Geometry:
     ) -> "Geometry":
         coord = coord.detach()
         row = torch.arange(len(coord), device=coord.device)[:, None]
-        start, end = (packing.spread(each)[:, None] for each in (packing.starts + first, packing.offset))
+        start, end = (packing.broadcast(each)[:, None] for each in (packing.starts + first, packing.offset))
         is_point, follows_point = row >= start, row > start
         slots = torch.arange(-window_radius, window_radius + 1, device=coord.device)
         window = torch.where(is_point, (row + slots).clamp(start, end - 1), row)

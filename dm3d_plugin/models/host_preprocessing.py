@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..building import Config
+from ..building import Spec
 
 # The arguments that each of our transforms shares with Pointcept's of the same name.
 SHARED_ARGUMENTS = {
@@ -14,7 +14,7 @@ SHARED_ARGUMENTS = {
 HOST_GRID_SIZE = 0.05  # GridSample's default
 
 
-def own_preprocessing(transforms: Sequence[Config]) -> list[dict[str, Any]]:
+def own_preprocessing(transforms: Sequence[Spec]) -> list[dict[str, Any]]:
     """A validation split's `transform` list. A step without a match stays, to be refused by name when used."""
     steps = []
     for step in transforms:
@@ -31,5 +31,5 @@ def own_preprocessing(transforms: Sequence[Config]) -> list[dict[str, Any]]:
     return steps
 
 
-def _only_keeps_originals(step: Config) -> bool:
+def _only_keeps_originals(step: Spec) -> bool:
     return step["type"] == "Copy" and all(key.startswith("origin_") for key in step.get("keys_dict", {}).values())

@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import at_least_float32
 
-Batch = Mapping[str, Any]
+InputDict = Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +21,7 @@ class Clouds:
     packing: Packing
 
     @staticmethod
-    def from_batch(batch: Batch, in_channels: int) -> "Clouds":
+    def from_batch(batch: InputDict, in_channels: int) -> "Clouds":
         """`feat` is the coordinates followed by the extra features, or the extra features alone."""
         coord, packing = read_coord(batch)
         wanted = in_channels - 3
@@ -31,7 +31,7 @@ class Clouds:
         if feat.ndim != 2 or feat.shape[1] not in (wanted, in_channels):
             raise InputError(f"`feat` is {tuple(feat.shape)}, but this model reads xyz and {wanted} more features.")
         packing.check("feat", feat.shape[0])
-        if not is_vouched_for(batch):
+        if not is_validated(batch):
             check_finite(feat, "features", packing)
         return Clouds(coord, feat[:, -wanted:].to(coord.dtype), packing)
 
@@ -41,23 +41,23 @@ class Clouds:
         return Clouds(self.coord[rows.flatten()], self.extra[rows.flatten()], Packing.uniform(count, size, rows.device))
 
 
-def require(batch: Batch, key: str, reason: str) -> Tensor:
+def require(batch: InputDict, key: str, reason: str) -> Tensor:
     if not isinstance(batch.get(key), Tensor):
         raise InputError(f"{reason}, so the batch needs a tensor `{key}`; it has {', '.join(batch) or 'nothing'}.")
     return batch[key]
 
 
-def is_vouched_for(batch: Batch) -> bool:
+def is_validated(batch: InputDict) -> bool:
     """`points_per_cloud` promises valid clouds of that size. Nothing is then read back from the device."""
     return isinstance(batch.get("points_per_cloud"), int | torch.SymInt)
 
 
-def read_coord(batch: Batch) -> tuple[Tensor, Packing]:
+def read_coord(batch: InputDict) -> tuple[Tensor, Packing]:
     coord, offset = (require(batch, key, "Clouds come concatenated, with their ends") for key in ("coord", "offset"))
     if coord.ndim != 2 or coord.shape[1] != 3 or offset.ndim != 1 or offset.is_floating_point():
         shapes = f"{tuple(coord.shape)} and {offset.dtype} {tuple(offset.shape)}"
         raise InputError(f"`coord` must be [N, 3] and `offset` integers [B], not {shapes}.")
-    if is_vouched_for(batch):
+    if is_validated(batch):
         packing = Packing.uniform(len(offset), batch["points_per_cloud"], coord.device)
         packing.check("coord", coord.shape[0])
     else:

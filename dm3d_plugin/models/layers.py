@@ -47,7 +47,7 @@ class DropPath(nn.Module):
         if not self.training:
             return branch
         kept = torch.rand(packing.count, 1, device=branch.device) < self.survival
-        return branch * packing.spread(kept / self.survival)
+        return branch * packing.broadcast(kept / self.survival)
 
 
 class DenseLayer(nn.Module):

@@ -28,7 +28,7 @@ class Local(nn.Module):
             return (variance > 1e-10) / (variance.clamp(min=1e-10).sqrt() + 1e-5)
 
         packing = geometry.packing
-        scale = packing.spread(packing.reduce(inverse_spread, ops.difference_moments(h, geometry.nearest)))
+        scale = packing.broadcast(packing.reduce(inverse_spread, ops.difference_moments(h, geometry.nearest)))
         pooled = ops.softmax_pool(h, geometry.nearest, geometry.closeness, scale, self.alpha, self.beta)
         mixed = F.silu(self.proj(self.norm(pooled)))
         return torch.where(geometry.is_point, mixed, h) if geometry.first else mixed

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..building import Built, Config, choose
+from ..building import Built, Spec, choose
 
 MODELS: dict[str, type] = {}
 # Each returns what a config describes, or None if it does not know the type. The host adds Pointcept's registries.
-foreign_builders: list[Callable[[Config], Any | None]] = []
+foreign_builders: list[Callable[[Spec], Any | None]] = []
 # How the names of models start that only make layers. Some others of Pointcept's unpickle files, or fetch code.
 VETTED = ("DM3D", "DefaultClassifier", "DefaultSegmentor", "PT-v", "PointTransformer-", "LitePT-", "SpUNet", "MinkUNet",
           "SPVCNN", "OACNNs", "OctFormer-", "ST-v", "Swin3D-")  # fmt: skip
@@ -21,11 +21,11 @@ def register(name: str | None = None) -> Callable[[type[Built]], type[Built]]:
     return add
 
 
-def build_foreign(config: Config) -> Any | None:
+def build_foreign(config: Spec) -> Any | None:
     return next((built for build in foreign_builders if (built := build(config)) is not None), None)
 
 
-def build_model(config: Config, **defaults: Any) -> Any:
+def build_model(config: Spec, **defaults: Any) -> Any:
     """Build a task model, backbone, head or block. With the host imported, Pointcept's own are found too."""
     if config.get("type") not in MODELS and (built := build_foreign(config)) is not None:
         return built

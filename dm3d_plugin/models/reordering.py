@@ -36,7 +36,7 @@ class WindowReordering(GaussianReordering):
     def forward(self, f: Tensor, shift: Tensor, geometry: Geometry) -> Tensor:
         if geometry.window_steps.shape[1] != 2 * self.window_radius + 1:
             raise ValueError(f"This block needs a geometry with window_radius={self.window_radius}")
-        return ops.blend(f, geometry.window, self.weights(shift, geometry.window_steps))
+        return ops.weighted_gather(f, geometry.window, self.weights(shift, geometry.window_steps))
 
 
 class WideReordering(WindowReordering):

@@ -21,7 +21,7 @@ class BallResampling(nn.Module):
     def forward(self, f: Tensor, displacement: Tensor, geometry: Geometry) -> Tensor:
         """[T, C] from the features `f` [T, C] and Δp [T, 3]."""
         squared = (geometry.ball_vectors - displacement[:, None]).square().sum(2)
-        resampled = ops.blend(f, geometry.ball, torch.softmax(-squared / self.log_sigma.exp(), 1))
+        resampled = ops.weighted_gather(f, geometry.ball, torch.softmax(-squared / self.log_sigma.exp(), 1))
         own_share = torch.linalg.vector_norm(at_least_float32(f), dim=1, keepdim=True).sigmoid() * geometry.is_point
         return torch.addcmul(resampled, own_share.to(f.dtype), f)
 
@@ -39,7 +39,7 @@ class NearestResampling(nn.Module):
         index = ops.nearest_neighbours(coord + displacement, packing, coord, packing, self.neighbours)
         squared = ((coord[index] - coord[:, None]).nan_to_num(0.0) - displacement[:, None]).square().sum(2)
         weight = torch.softmax(-squared / (2 * (2 * self.log_sigma).exp()), 1) * geometry.is_point
-        return f + ops.blend(f, Neighbours.of(index, packing), weight)
+        return f + ops.weighted_gather(f, Neighbours.of(index, packing), weight)
 
 
 RESAMPLINGS = {"ball": BallResampling, "nearest": NearestResampling, "off": lambda: None}

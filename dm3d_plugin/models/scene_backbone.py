@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..building import Config
+from ..building import Spec
 from ..errors import InputError
 from ..ops import Packing
 from .backbone import stack_of_blocks
-from .inputs import Batch, check_finite, read_coord, require
+from .inputs import InputDict, check_finite, read_coord, require
 from .registry import register
 from .reordering import GlobalReordering
 from .resampling import NearestResampling
@@ -41,7 +41,7 @@ class SceneBackbone(nn.Module):
         order: Sequence[str] | str = ORDER,  # the encoder's blocks take these in turn; the decoder's follow their stage
         neighbours: int = 4,
         drop_path: float = 0.1,  # of the deepest block, rising from 0
-        block: Config | None = None,  # arguments of DeformableMambaBlock
+        block: Spec | None = None,  # arguments of DeformableMambaBlock
         enc_mode: bool = False,
         checkpointing: bool = False,  # recompute each block and convolution in the backward pass
     ) -> None:
@@ -81,7 +81,7 @@ class SceneBackbone(nn.Module):
         if any(isinstance(module, GlobalReordering | NearestResampling) for module in self.modules()):
             raise InputError('reordering="global" and resampling="nearest" take quadratic time, too long for scenes.')
 
-    def forward(self, batch: Batch) -> Tensor:
+    def forward(self, batch: InputDict) -> Tensor:
         coord, packing = read_coord(batch)
         x = self.read_feat(batch, packing)
         grids = ops.build_grids(coord, packing, self.grid_size, self.levels, _read_grid_coord(batch, packing))
@@ -97,7 +97,7 @@ class SceneBackbone(nn.Module):
             x = self.decoder[finer](self.up[finer + 1](x, skips.pop(), grids[finer + 1]), routes[finer])
         return self.up[0](x, skips.pop(), grids[0])
 
-    def read_feat(self, batch: Batch, packing: Packing) -> Tensor:
+    def read_feat(self, batch: InputDict, packing: Packing) -> Tensor:
         feat = require(batch, "feat", f"This model reads {self.in_channels} features of each point")
         if feat.ndim != 2 or feat.shape[1] != self.in_channels:
             raise InputError(f"`feat` is {tuple(feat.shape)}, but this model has in_channels={self.in_channels}.")
@@ -106,7 +106,7 @@ class SceneBackbone(nn.Module):
         return feat.to(self.norm.weight.dtype)
 
 
-def _read_grid_coord(batch: Batch, packing: Packing) -> Tensor | None:
+def _read_grid_coord(batch: InputDict, packing: Packing) -> Tensor | None:
     cells = batch.get("grid_coord")
     if cells is not None and (cells.shape != (packing.rows, 3) or cells.is_floating_point()):
         raise InputError(f"`grid_coord` must be integers [{packing.rows}, 3], not {cells.dtype} {tuple(cells.shape)}.")

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from ..building import Config
+from ..building import Spec
 from ..errors import InputError
-from .inputs import Batch
+from .inputs import InputDict
 from .registry import register
 from .tasks import TaskModel
 
@@ -22,11 +22,11 @@ class DM3DSegmentor(TaskModel):
 
     def __init__(
         self,
-        backbone: Config,
+        backbone: Spec,
         num_classes: int | None = None,
         backbone_out_channels: int | None = None,  # may be left out if the backbone has `out_channels`
-        head: Config | None = None,
-        criteria: Sequence[Config] | None = None,
+        head: Spec | None = None,
+        criteria: Sequence[Spec] | None = None,
         freeze_backbone: bool = False,
     ) -> None:
         super().__init__(backbone, criteria)
@@ -48,5 +48,5 @@ class DM3DSegmentor(TaskModel):
         self.backbone.train(mode and not self.freeze_backbone)
         return self
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: InputDict) -> dict[str, Tensor]:
         return self.outputs(self.seg_head(self.features(batch)), batch)

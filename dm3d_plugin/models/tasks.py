@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from ..building import Config
+from ..building import Spec
 from ..errors import InputError
 from .criteria import Criteria
-from .inputs import Batch, require
+from .inputs import InputDict, require
 from .registry import build_model, register
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ class TaskModel(nn.Module):
     label_key: str
     logits_key: str
 
-    def __init__(self, backbone: Config, criteria: Sequence[Config] | None) -> None:
+    def __init__(self, backbone: Spec, criteria: Sequence[Spec] | None) -> None:
         super().__init__()
         self.backbone = build_model(backbone, enc_mode=self.label_key == "category")
         self.criteria = Criteria(criteria)
@@ -32,17 +32,17 @@ class TaskModel(nn.Module):
     def capturable(self) -> bool:
         return getattr(self.backbone, "capturable", False) and self.criteria.capturable
 
-    def build_head(self, head: Config) -> nn.Module:
+    def build_head(self, head: Spec) -> nn.Module:
         """The head's `in_channels` may be left out if the backbone has `out_channels`."""
         width = getattr(self.backbone, "out_channels", None)
         return build_model(head, **({"in_channels": width} if width else {}))
 
-    def features(self, batch: Batch) -> Tensor:
+    def features(self, batch: InputDict) -> Tensor:
         """The backbone's output. Pointcept's backbones return a `Point`, with the features in `feat`."""
         output = self.backbone(batch)
         return output if isinstance(output, Tensor) else output["feat"]
 
-    def outputs(self, logits: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def outputs(self, logits: Tensor, batch: InputDict) -> dict[str, Tensor]:
         """The loss, given labels. Pointcept's trainer takes only scalars, so a training step gets no logits."""
         if self.label_key not in batch:
             return {self.logits_key: logits}
@@ -56,11 +56,11 @@ class DM3DClassifier(TaskModel):
 
     label_key, logits_key = "category", "cls_logits"
 
-    def __init__(self, backbone: Config, head: Config, criteria: Sequence[Config] | None = None) -> None:
+    def __init__(self, backbone: Spec, head: Spec, criteria: Sequence[Spec] | None = None) -> None:
         super().__init__(backbone, criteria)
         self.head = self.build_head(head)
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: InputDict) -> dict[str, Tensor]:
         return self.outputs(self.head(self.features(batch)), batch)
 
 
@@ -77,10 +77,10 @@ class DM3DPartSegmentor(TaskModel):
 
     def __init__(
         self,
-        backbone: Config,
-        head: Config,
+        backbone: Spec,
+        head: Spec,
         category_parts: Sequence[Sequence[int]] = (),
-        criteria: Sequence[Config] | None = None,
+        criteria: Sequence[Spec] | None = None,
         mask_loss: bool = False,
     ) -> None:
         super().__init__(backbone, criteria)
@@ -92,14 +92,14 @@ class DM3DPartSegmentor(TaskModel):
         owns_part = [[part in parts for part in range(head["num_classes"])] for parts in self.category_parts]
         self.register_buffer("owns_part", torch.tensor(owns_part, dtype=torch.bool), persistent=False)
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: InputDict) -> dict[str, Tensor]:
         logits = self.head(self.features(batch))
         if self.mask_loss:
             return self.outputs(self.masked(logits, batch), batch)
         outputs = self.outputs(logits, batch)
         return outputs if self.training else outputs | {self.logits_key: self.masked(logits, batch)}
 
-    def masked(self, logits: Tensor, batch: Batch) -> Tensor:
+    def masked(self, logits: Tensor, batch: InputDict) -> Tensor:
         if not self.category_parts:
             return logits
         category = require(batch, "cls_token", "The parts depend on each shape's category").flatten()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..atomic import atomic_path
-from ..building import Config
+from ..building import Spec
 from ..errors import InputError
 from . import authors
 from .host_preprocessing import own_preprocessing
@@ -36,7 +36,7 @@ class ModelCard:
     category_probe: list[list[float]] = field(default_factory=list, repr=False)  # see training/probe.py
 
     @staticmethod
-    def from_config(config: Config) -> "ModelCard":
+    def from_config(config: Spec) -> "ModelCard":
         """From a whole config or a model's. The `preprocessing` is the validation split's `transform` list."""
         model, data = dict(config.get("model", config)), config.get("data", {})
         split = data.get("val") or data.get("train") or {}
@@ -177,7 +177,7 @@ def read_card(path: str | Path) -> ModelCard | None:
 
 
 def load(
-    path: str | Path, device: str | torch.device = "cpu", config: Config | None = None, **backbone: Any
+    path: str | Path, device: str | torch.device = "cpu", config: Spec | None = None, **backbone: Any
 ) -> nn.Module:
     """Open a trained model, in evaluation mode, with its `ModelCard` as `.card`.
 

@@ -6,25 +6,24 @@ from .differences import difference_means, difference_moments
 from .gating import cross_gate, gate_paths
 from .grid import GRID_ORDERS, Grid, build_grids
 from .grid_convolution import grid_conv
-from .groups import batch_norm_relu, largest
+from .groups import batch_norm_relu, group_max
 from .neighbours import Neighbours, ball_neighbours, nearest_neighbours
 from .ordering import CURVES, curve_order
 from .packing import Packing
 from .pooling import softmax_pool
-from .resampling import blend, gather
+from .resampling import gather, weighted_gather
 from .sampling import evenly_spaced, farthest_points
 from .scan import selective_scan
 
 __all__ = [
     "CURVES",
-    "Filter",
     "GRID_ORDERS",
+    "Filter",
     "Grid",
     "Neighbours",
     "Packing",
     "ball_neighbours",
     "batch_norm_relu",
-    "blend",
     "build_grids",
     "cross_gate",
     "curve_order",
@@ -36,10 +35,11 @@ __all__ = [
     "gate_paths",
     "gather",
     "grid_conv",
-    "largest",
+    "group_max",
     "nearest_neighbours",
     "selective_scan",
     "sequence_conv",
     "softmax_pool",
     "use_backend",
+    "weighted_gather",
 ]

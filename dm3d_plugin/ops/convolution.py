@@ -23,7 +23,7 @@ def sequence_conv(inputs: Sequence[Tensor], filters: Sequence[Filter], packing: 
     if use_kernels(inputs[0]):
         weights, biases = [each.weight.float() for each in filters], [each.bias.float() for each in filters]
         lookaheads = [each.lookahead for each in filters]
-        return torch.ops.dm3d.sequence_conv(list(inputs), weights, biases, packing.place, lookaheads, silu)
+        return torch.ops.dm3d.sequence_conv(list(inputs), weights, biases, packing.position_ids, lookaheads, silu)
     y = torch.stack([sequence_conv_reference(x, *each, packing) for x, each in zip(inputs, filters, strict=True)])
     return F.silu(y) if silu else y
 

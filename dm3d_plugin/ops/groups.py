@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from .backend import use_kernels
 
 
-def largest(x: Tensor) -> Tensor:
+def group_max(x: Tensor) -> Tensor:
     """[G, C] the maximum over each group of `x` [G, K, C]. Its gradient needs the winners, and not `x`."""
     if use_kernels(x):
-        return torch.ops.dm3d.largest(x)[0]
+        return torch.ops.dm3d.group_max(x)[0]
     if not x.requires_grad:
         return x.amax(1)
     # Pooling finds the winners eight times as fast as `max` on a CPU.

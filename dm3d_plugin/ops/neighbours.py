@@ -29,7 +29,7 @@ class Neighbours:
             return Neighbours(index)
         width = index.shape[1]
         edges = packing.map(lambda cloud: cloud.flatten(1).argsort(dim=1, stable=True), index.int())
-        edges = (edges.view_as(index) + width * packing.spread(packing.starts)[:, None]).flatten()
+        edges = (edges.view_as(index) + width * packing.broadcast(packing.starts)[:, None]).flatten()
         rows = torch.arange((sources or packing.rows) + 1, device=index.device)
         return Neighbours(index, edges, torch.searchsorted(index.flatten()[edges], rows))
 
@@ -79,7 +79,7 @@ def _search(
         step = max(1, DISTANCES_AT_ONCE // (cloud.shape[0] * cloud.shape[1]))
         parts = [search_reference(part, cloud, count, limit, by_distance) for part in asking.split(step, dim=1)]
         found.append(torch.cat(parts, 1).flatten(0, 1))
-    return torch.cat(found) + queries.spread(packing.starts)[:, None]
+    return torch.cat(found) + queries.broadcast(packing.starts)[:, None]
 
 
 def search_reference(query: Tensor, clouds: Tensor, count: int, limit: float, by_distance: bool) -> Tensor:

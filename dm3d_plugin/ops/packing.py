@@ -15,15 +15,15 @@ class Packing:
     """Where each cloud lies. The sizes are known on the host, so no operator has to wait for the device."""
 
     offset: Tensor  # [B] cumulative ends, as in Pointcept
-    place: Tensor  # [T] int32, each row's place in its cloud
+    position_ids: Tensor  # [T] int32, each row's place in its cloud
     sizes: tuple[int, ...]
     common_size: int  # 0 if the sizes differ
 
     @staticmethod
     def uniform(count: int, size: int, device: torch.device | str) -> "Packing":
         offset = torch.arange(size, count * size + 1, size, device=device)
-        place = torch.arange(size, dtype=torch.int32, device=device).repeat(count)
-        return Packing(offset, place, (size,) * count, size)
+        position_ids = torch.arange(size, dtype=torch.int32, device=device).repeat(count)
+        return Packing(offset, position_ids, (size,) * count, size)
 
     @staticmethod
     def from_sizes(sizes: Sequence[int], device: torch.device | str) -> "Packing":
@@ -35,8 +35,8 @@ class Packing:
             return Packing.uniform(len(sizes), sizes[0], device)
         bounds = torch.tensor([0, *accumulate(sizes)]).to(device, non_blocking=True)
         offset, row = bounds[1:].clone(), torch.arange(sum(sizes), device=device)
-        place = row - bounds[torch.searchsorted(offset, row, right=True)]
-        return Packing(offset, place.int(), tuple(sizes), 0)
+        position_ids = row - bounds[torch.searchsorted(offset, row, right=True)]
+        return Packing(offset, position_ids.int(), tuple(sizes), 0)
 
     @staticmethod
     def from_offset(offset: Tensor) -> "Packing":
@@ -50,7 +50,7 @@ class Packing:
 
     @property
     def rows(self) -> int:
-        return self.place.shape[0]
+        return self.position_ids.shape[0]
 
     @property
     def starts(self) -> Tensor:
@@ -78,7 +78,7 @@ class Packing:
         """Apply a function from dense batches [b, size, ...] to [b, size', ...], giving packed rows."""
         return self.reduce(lambda *clouds: function(*clouds).flatten(0, 1), *rows)
 
-    def spread(self, values: Tensor) -> Tensor:
+    def broadcast(self, values: Tensor) -> Tensor:
         """Give each row its cloud's value: [B, ...] to [T, ...]. The gradient is a plain sum, with no atomics."""
         if self.common_size:
             return values[:, None].expand(-1, self.common_size, *values.shape[1:]).flatten(0, 1)
@@ -87,7 +87,7 @@ class Packing:
 
     def argsort(self, keys: Tensor) -> Tensor:
         """[T] rows that sort each cloud by its `keys` [T], stably."""
-        return self.map(lambda cloud: cloud.argsort(dim=1, stable=True), keys) + self.spread(self.starts)
+        return self.map(lambda cloud: cloud.argsort(dim=1, stable=True), keys) + self.broadcast(self.starts)
 
     def check(self, name: str, rows: int) -> None:
         if rows != self.rows:

@@ -36,16 +36,18 @@ class _Gather(torch.autograd.Function):
 
 
 @substitutable
-def blend(source: Tensor, neighbours: Neighbours, weight: Tensor) -> Tensor:
+def weighted_gather(source: Tensor, neighbours: Neighbours, weight: Tensor) -> Tensor:
     """[T, C] the sum of the rows of `source` [S, C] that each row reads, under its `weight` [T, k]."""
     if weight.shape != neighbours.index.shape:
         raise ValueError(f"weight is {tuple(weight.shape)}, but the neighbours are {tuple(neighbours.index.shape)}")
     if neighbours.use_kernels(source):
-        return torch.ops.dm3d.blend(source, weight.float(), neighbours.index, neighbours.edges, neighbours.bounds)
-    return blend_reference(source, neighbours.index, weight)
+        return torch.ops.dm3d.weighted_gather(
+            source, weight.float(), neighbours.index, neighbours.edges, neighbours.bounds
+        )
+    return weighted_gather_reference(source, neighbours.index, weight)
 
 
-def blend_reference(source: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+def weighted_gather_reference(source: Tensor, index: Tensor, weight: Tensor) -> Tensor:
     wide = at_least_float32(source)
     if weight.requires_grad and not source.requires_grad:  # which embedding_bag cannot take in torch 2.5
         return (gather_reference(wide, index) * weight[..., None]).sum(1).to(source.dtype)

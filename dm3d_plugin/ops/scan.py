@@ -39,7 +39,7 @@ def selective_scan(
     if use_kernels(u):
         weights = A.float().mT.contiguous(), skip.float(), step_bias.float()
         return torch.ops.dm3d.selective_scan(
-            u, raw_step, bc.float().contiguous(), *weights, packing.place, packing.common_size
+            u, raw_step, bc.float().contiguous(), *weights, packing.position_ids, packing.common_size
         )[0]
     inputs = [at_least_float32(each) for each in (u, raw_step, bc, A, skip, step_bias)]
     if all(map(use_cpu_loops, inputs)):

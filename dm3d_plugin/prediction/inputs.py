@@ -82,7 +82,7 @@ def preprocessing_of(model: nn.Module) -> Configs:
     return [UNIT_SPHERE, {"type": "DM3DFarthestPoints", "count": count}]
 
 
-def upright_sample(model: nn.Module, points: files.Cloud, up: str | None) -> batch.Cloud:
+def upright_sample(model: nn.Module, points: files.Cloud, up: str | None) -> batch.Sample:
     """The arrays that the model needs of finite points whose axis `up` points up, turned as in training."""
     card = card_of(model)
     check_up(card, up)
@@ -90,7 +90,7 @@ def upright_sample(model: nn.Module, points: files.Cloud, up: str | None) -> bat
     return turned_sample(sample, up or card.up, card.up if card.is_for_objects else "z")
 
 
-def object_batch(model: nn.Module, samples: Sequence[batch.Cloud]) -> tuple[Batch, list[np.ndarray]]:
+def object_batch(model: nn.Module, samples: Sequence[batch.Sample]) -> tuple[Batch, list[np.ndarray]]:
     """A batch on the model's device, and for each of its clouds the rows of the sample that it holds."""
     device = device_of(model)
     leading, rest = split_cacheable(preprocessing_of(model))
@@ -107,14 +107,14 @@ def object_batch(model: nn.Module, samples: Sequence[batch.Cloud]) -> tuple[Batc
     return to_device(joined, device), rows
 
 
-def _within_reach(cloud: batch.Cloud) -> batch.Cloud:
+def _within_reach(cloud: batch.Sample) -> batch.Sample:
     """A model that was trained on clouds as they were stored, about the unit sphere, can take no other size."""
     if USUAL_REACH[0] <= np.abs(cloud["coord"]).max() <= USUAL_REACH[1]:
         return cloud
     return preprocess([cloud], [UNIT_SPHERE], torch.device("cpu"))[0]
 
 
-def _repeated(cloud: batch.Cloud, count: int) -> dict[str, Any]:
+def _repeated(cloud: batch.Sample, count: int) -> dict[str, Any]:
     """A sparse cloud with its points repeated, as training and an exported model repeat them."""
     size = len(cloud["coord"])
     return cloud if size >= count else select_points(cloud, np.arange(count) * size // count)

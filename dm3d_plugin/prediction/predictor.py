@@ -31,7 +31,7 @@ GUESSED = "the category is only a guess: the model.safetensors of a finished run
 class Opened:
     cloud: files.Cloud
     seen: files.Cloud  # the points for the model, in the cloud's own coordinates
-    sample: batch.Cloud
+    sample: batch.Sample
 
 
 class Predictor:

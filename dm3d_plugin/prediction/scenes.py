@@ -42,7 +42,7 @@ class SceneLabeller:
         self.classes = len(card_of(model).class_names)
         self.on_tile: Callable[[int, int], None] = lambda done, total: None
 
-    def label(self, scene: batch.Cloud) -> tuple[np.ndarray, list[str]]:
+    def label(self, scene: batch.Sample) -> tuple[np.ndarray, list[str]]:
         """[N] classes, and reasons to doubt them.
 
         Where tiles overlap, a point takes the class of the one that is surest, after each has been faded out towards
@@ -71,7 +71,7 @@ class SceneLabeller:
                 raise InputError(f"its points lie far too far apart for cells of {self.grid_size:g}. {UNIT_ADVICE}.")
         return tiles
 
-    def _classify(self, points: batch.Cloud) -> tuple[np.ndarray, np.ndarray]:
+    def _classify(self, points: batch.Sample) -> tuple[np.ndarray, np.ndarray]:
         """Each point's likeliest class, after its probability."""
         if self._has_left_its_sensor(points["coord"]):
             points = {**points, "coord": points["coord"] - np.median(points["coord"], axis=0)}

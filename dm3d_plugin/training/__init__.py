@@ -1,1 +1,1 @@
-"""Configs, the training step, the state of a run, and the standalone engine."""
+"""The training step, the state of a run, and the standalone engine."""

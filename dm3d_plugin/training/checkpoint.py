@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from ..atomic import atomic_path
+from ..config.load import Config
 from ..errors import InputError
-from .config import Config
 
 # The settings that shape the weights. A resumed run must keep them, though its data may have moved.
 RECIPE = ("model", "data", "augment", "optimizer", "scheduler", "param_dicts", "epoch", "batch_size", "clip_grad",

@@ -1,11 +1,11 @@
 """Refuses a config that cannot work, before any data is read."""
 
 from ..building import check_choice, require_count
+from ..config.load import Config, has_dm3d_trainer, splits_of
 from ..data.readers import READERS, reader_config
 from ..data.transforms import TRANSFORMS
 from ..errors import InputError
 from ..evaluation.metrics import METRICS
-from .config import Config, has_dm3d_trainer, splits_of
 from .step import AMP_DTYPES
 
 COUNTS = ("epoch", "eval_interval", "log_interval", "gradient_accumulation_steps", "batch_size")

@@ -9,8 +9,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..atomic import atomic_path
+from ..config.load import format_config
 from ..errors import InputError
-from .config import format_config
 
 # What a run's results consist of. A start that failed leaves only a config and a log, and so blocks nothing.
 RESULTS = ("metrics.json", "model.safetensors", "model/*.pth")

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..building import choose
+from ..config.load import Config
 from ..errors import InputError
 from ..models import is_decayed
-from .config import Config
 
 logger = logging.getLogger(__name__)
 

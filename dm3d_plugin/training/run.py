@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from ..config.load import Config
 from ..data.batch import Batch
 from ..data.dataset import rank_and_world
 from ..errors import InputError
@@ -23,7 +24,6 @@ from ..evaluation.report import write_metrics
 from ..models.weights import ModelCard, load_weights, read_checkpoint, save_weights
 from ..ops import describe_backend
 from .checkpoint import check_resumable, recipe_of, write_checkpoint
-from .config import Config
 from .folder import RunFolder
 from .monitor import Monitor
 from .probe import fit_category_probe

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import torch
 
+from ..config.load import Config
 from ..data.dataset import CloudDataset, evaluation_loader, training_loader
 from ..evaluation.metrics import Results
 from ..models import build_model
 from .checks import check_standalone
-from .config import Config
 from .events import EventWriter
 from .folder import RunFolder
 from .optimization import build_optimizer, build_scheduler

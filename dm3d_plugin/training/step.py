@@ -9,12 +9,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from ..config.load import Config
 from ..data.augment import Augmentation
 from ..data.batch import Batch, to_device
 from ..data.transforms import feature_keys
 from ..errors import InputError
 from ..models.acceleration import CompiledLayers, GraphCache, is_capturable
-from .config import Config
 
 AMP_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 STEPS_THAT_REPAY_COMPILING = 8_000

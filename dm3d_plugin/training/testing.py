@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ..config.load import Config
 from ..data.augment import Augmentation
 from ..data.dataset import evaluation_loader, rank_and_world
 from ..data.transforms import feature_keys
@@ -17,7 +18,6 @@ from ..evaluation.metrics import Results
 from ..evaluation.report import format_scores
 from ..evaluation.voting import Voting
 from ..models.weights import load_weights
-from .config import Config
 from .run import describe_device, seed_everything
 
 logger = logging.getLogger(__name__)

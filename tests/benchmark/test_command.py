@@ -9,7 +9,7 @@ import torch
 from dm3d_plugin import build_model
 from dm3d_plugin.benchmark import cases, networks
 from dm3d_plugin.cli import main
-from dm3d_plugin.training.options import load_config
+from dm3d_plugin.config.overrides import load_config
 from tests.host.harness import needs_pointcept
 from tests.support import ROOT, TINY_BACKBONE, as_options
 
@@ -90,7 +90,9 @@ def test_every_operator(benchmark_with, monkeypatch, device, tmp_path):
     ours = [each for each in results if each["backend"] != "mamba-ssm"]
     assert [each for each in ours if "error" in each] == []
     assert {each["operator"] for each in ours} == {case.operator for case in cases.cases(device)}
-    assert all("forward_backward_ms" in each for each in ours if each["operator"] in ("selective_scan", "blend"))
+    assert all(
+        "forward_backward_ms" in each for each in ours if each["operator"] in ("selective_scan", "weighted_gather")
+    )
     assert (tmp_path / "out.png").is_file()
 
 
@@ -136,11 +138,11 @@ def test_peers_are_measured_or_listed_with_the_reason(tmp_path):
     arguments = ["ptv3", "SpUNet-v1m1", "demo", "--only", "size", "--points", "64", "--device", "cpu"]
     done = subprocess.run([sys.executable, tool, *arguments, "--json", "out.json"], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr
-    *peers, ours = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert [peer["subject"] for peer in peers] == ["ptv3", "SpUNet-v1m1"] and ours["macs"]["scan"] > 0
-    assert "enable_flash=False" in peers[0]["notes"][0]
+    *baselines, ours = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [peer["subject"] for peer in baselines] == ["ptv3", "SpUNet-v1m1"] and ours["macs"]["scan"] > 0
+    assert "enable_flash=False" in baselines[0]["notes"][0]
     if not (find_spec("spconv") or find_spec("spconv_triton")):
-        assert all("spconv is not installed" in peer["error"] for peer in peers)
+        assert all("spconv is not installed" in peer["error"] for peer in baselines)
 
 
 @pytest.mark.skipif(find_spec("pointcept") is not None, reason="Pointcept is installed, so it cannot be hidden")

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from dm3d_plugin import build_model, ops
-from dm3d_plugin.benchmark import cases, peers
+from dm3d_plugin.benchmark import baselines, cases
 from dm3d_plugin.benchmark.counting import count_macs
 from dm3d_plugin.benchmark.inputs import Inputs
 from dm3d_plugin.benchmark.measuring import attempt, peak_memory, summarise, time_calls
+from dm3d_plugin.benchmark.models import load_subjects
 from dm3d_plugin.benchmark.networks import Workload, _training
-from dm3d_plugin.benchmark.subjects import load_subjects
 from dm3d_plugin.data.batch import to_device
 from dm3d_plugin.ops.scan import selective_scan_reference
 
@@ -133,9 +133,9 @@ def test_a_stand_in_for_a_compiled_package_is_labelled(monkeypatch):
     home.torch_scatter = stand_in
     monkeypatch.setitem(sys.modules, "peer", home)
     monkeypatch.setitem(sys.modules, "torch_scatter", stand_in)
-    monkeypatch.setattr(peers.metadata, "distributions", list)
+    monkeypatch.setattr(baselines.metadata, "distributions", list)
     backbone = type("Peer", (nn.Module,), {"__module__": "peer"})()
-    assert peers.substitutes(backbone) == ["a stand-in for torch_scatter: Plain PyTorch"]
-    assert peers.substitutes(build_model(TINY)) == []
-    monkeypatch.setattr(peers.metadata, "distributions", lambda: [SimpleNamespace(name="torch-scatter")])
-    assert peers.substitutes(backbone) == []
+    assert baselines.substitutes(backbone) == ["a stand-in for torch_scatter: Plain PyTorch"]
+    assert baselines.substitutes(build_model(TINY)) == []
+    monkeypatch.setattr(baselines.metadata, "distributions", lambda: [SimpleNamespace(name="torch-scatter")])
+    assert baselines.substitutes(backbone) == []

@@ -5,8 +5,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from dm3d_plugin.cli import main
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.training.folder import RunFolder
-from dm3d_plugin.training.options import load_config
 from tests.support import ROOT, TINY_DEMO, TINY_MODELNET, dm3d, read_metrics
 
 

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.dataset import CloudDataset, open_clouds
 from dm3d_plugin.data.readers.modelnet import ModelNet
 from dm3d_plugin.data.readers.shapenetpart import CATEGORY_PARTS
 from dm3d_plugin.data.readers.synthetic import CATEGORY_PARTS as SYNTHETIC_PARTS
 from dm3d_plugin.errors import InputError
-from dm3d_plugin.training.options import load_config
 
 CLASSES = ["xbox", "airplane", "flower_pot"]
 

@@ -1,6 +1,6 @@
 """Makes any config tiny, and gives it tiny data in its data set's layout."""
 
-from dm3d_plugin.training.config import find_config, read_config
+from dm3d_plugin.config.load import find_config, read_config
 from tests.experiments.data import write_folds, write_own_files, write_scanobjectnn
 from tests.scenes.data import TINY_SCENE_BACKBONE, write_nuscenes, write_s3dis, write_scannet
 from tests.support import TINY_BACKBONE, TINY_DECODER, TINY_DEMO, write_modelnet, write_shapenetpart

@@ -7,9 +7,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from dm3d_plugin.config.load import shipped_configs
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.training import standalone
-from dm3d_plugin.training.config import shipped_configs
-from dm3d_plugin.training.options import load_config
 from tests.experiments.shrinking import tiny_options
 from tests.host.harness import in_pointcept, needs_pointcept
 from tests.scenes.data import HOST_SCENES

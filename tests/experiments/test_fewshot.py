@@ -4,10 +4,10 @@ import statistics
 import numpy as np
 import pytest
 
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.readers.fewshot import open_fold
 from dm3d_plugin.data.readers.pickles import read_arrays
 from dm3d_plugin.errors import InputError
-from dm3d_plugin.training.options import load_config
 from dm3d_plugin.training.run import Run
 from tests.experiments.data import fold_contents, write_folds
 from tests.host.harness import in_pointcept, needs_pointcept

@@ -2,10 +2,10 @@ import h5py
 import numpy as np
 import pytest
 
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.dataset import open_clouds
 from dm3d_plugin.data.readers import scanobjectnn
 from dm3d_plugin.errors import InputError
-from dm3d_plugin.training.options import load_config
 from tests.experiments.data import write_h5, write_scanobjectnn
 
 

@@ -6,7 +6,7 @@ from torch.multiprocessing import ProcessRaisedException
 from torch.utils.data import DistributedSampler
 
 from dm3d_plugin.cli import main
-from dm3d_plugin.training.options import load_config
+from dm3d_plugin.config.overrides import load_config
 from tests.host.harness import (
     finish,
     in_pointcept,

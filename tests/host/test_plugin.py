@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import dm3d_plugin
+from dm3d_plugin.config.load import find_config, read_config, shipped_configs
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.errors import InputError
-from dm3d_plugin.training.config import find_config, read_config, shipped_configs
-from dm3d_plugin.training.options import load_config
 from tests.host.harness import in_pointcept, needs_pointcept
 from tests.support import ROOT, TINY_DEMO, TINY_MODELNET, TINY_SHAPENETPART, dm3d, read_metrics
 

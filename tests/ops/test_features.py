@@ -14,9 +14,9 @@ SIZES = [1, 2, 37, 5]
 
 def random_neighbours(count, device, source_sizes=SIZES):
     packing, sources = Packing.from_sizes(SIZES, device), Packing.from_sizes(source_sizes, device)
-    size = packing.spread(torch.tensor(source_sizes, device=device))[:, None]
+    size = packing.broadcast(torch.tensor(source_sizes, device=device))[:, None]
     index = (torch.rand(packing.rows, count, device=device) ** 3 * size).long()  # some rows are read often
-    return Neighbours.of(index + packing.spread(sources.starts)[:, None], packing, sources.rows)
+    return Neighbours.of(index + packing.broadcast(sources.starts)[:, None], packing, sources.rows)
 
 
 @pytest.mark.parametrize(("taps", "lookahead", "silu"), [(4, 0, True), (3, 1, True), (5, 2, False)])
@@ -47,7 +47,7 @@ def test_gather(dtype, backend, device, assert_matches):
 def test_blend(count, channels, dtype, backend, device, assert_matches):
     neighbours = random_neighbours(count, device, [4, 1, 9, 30])
     assert_matches(
-        lambda x, weight: ops.blend(x, neighbours, weight),
+        lambda x, weight: ops.weighted_gather(x, neighbours, weight),
         lambda x, weight: (x[neighbours.index] * weight[..., None]).sum(1),
         [torch.randn(44, channels, device=device).to(dtype), torch.randn(45, count, device=device)],
     )
@@ -97,7 +97,7 @@ def test_difference_means_and_moments(dtype, backend, device, assert_matches):
 
 def test_largest(dtype, backend, device, assert_matches):
     distinct = torch.rand(7, 5, 130, device=device).argsort(1) - 3
-    assert_matches(ops.largest, lambda x: x.amax(1), [distinct.to(dtype)])
+    assert_matches(ops.group_max, lambda x: x.amax(1), [distinct.to(dtype)])
 
 
 @pytest.mark.parametrize("training", [True, False])

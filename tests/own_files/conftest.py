@@ -6,8 +6,8 @@ import torch
 
 from dm3d_plugin import build_model
 from dm3d_plugin.cli import main
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.models.weights import ModelCard, save_weights
-from dm3d_plugin.training.options import load_config
 from tests.support import TINY_BACKBONE, TINY_DECODER
 
 

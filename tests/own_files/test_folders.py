@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from dm3d_plugin import load, predict
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.dataset import open_clouds
 from dm3d_plugin.errors import InputError
-from dm3d_plugin.training.options import load_config
 from tests.host.harness import needs_pointcept, run_patched
 from tests.support import TINY_BACKBONE, TINY_DECODER, command_line, dm3d, read_metrics
 

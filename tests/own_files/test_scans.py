@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from dm3d_plugin import build_model, load, predict
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.dataset import open_clouds
 from dm3d_plugin.data.files import Cloud
 from dm3d_plugin.data.samples import turned
 from dm3d_plugin.data.tiles import cut_into_tiles
 from dm3d_plugin.errors import InputError
-from dm3d_plugin.training.options import load_config
 from tests.scenes.data import TINY_SCENE_BACKBONE
 from tests.support import dm3d, read_metrics
 

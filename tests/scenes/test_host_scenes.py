@@ -5,10 +5,10 @@ import pytest
 import torch
 
 import dm3d_plugin
+from dm3d_plugin.config.load import read_config
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.transforms import prepare_batch
 from dm3d_plugin.models.weights import ModelCard
-from dm3d_plugin.training.config import read_config
-from dm3d_plugin.training.options import load_config
 from tests.host.harness import in_pointcept, needs_pointcept, pointcept_root
 from tests.scenes.data import HOST_SCENES, TINY_SCENE_BACKBONE, write_scannet
 from tests.support import dm3d, read_metrics

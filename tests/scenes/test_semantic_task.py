@@ -5,13 +5,13 @@ import pytest
 import torch
 
 import dm3d_plugin
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.augment import Augmentation
 from dm3d_plugin.data.batch import collate, to_device
 from dm3d_plugin.data.readers.scannet import ScanNet
 from dm3d_plugin.data.transforms import Collect, GridSample, prepare_batch
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.evaluation.metrics import SceneIoU
-from dm3d_plugin.training.options import load_config
 from tests.scenes.data import HOST_SCENES, TINY_SCENE_BACKBONE, scene, write_scannet
 from tests.support import dm3d, read_metrics
 
@@ -122,6 +122,6 @@ def test_a_bad_scannet_folder_is_named(damage, message, tmp_path):
 @pytest.mark.parametrize("name", HOST_SCENES)
 def test_ptv3s_recipes_say_that_they_need_pointcept(name, monkeypatch):
     monkeypatch.delenv("POINTCEPT_ROOT", raising=False)
-    monkeypatch.setattr("dm3d_plugin.training.host_configs.find_spec", lambda _: None)
+    monkeypatch.setattr("dm3d_plugin.config.host_configs.find_spec", lambda _: None)
     with pytest.raises(InputError, match=r"needs Pointcept.*POINTCEPT_ROOT"):
         load_config(name)

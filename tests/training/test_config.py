@@ -1,9 +1,9 @@
 import pytest
 
+from dm3d_plugin.config.load import find_config, format_config, shipped_configs
+from dm3d_plugin.config.overrides import load_config, parse_options
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.training.checks import check_standalone
-from dm3d_plugin.training.config import find_config, format_config, shipped_configs
-from dm3d_plugin.training.options import load_config, parse_options
 
 
 def test_the_recipes_are_the_papers():

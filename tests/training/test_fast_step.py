@@ -5,8 +5,8 @@ import torch
 
 import dm3d_plugin
 from dm3d_plugin import ops
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.training.optimization import build_optimizer, build_scheduler
-from dm3d_plugin.training.options import load_config
 from dm3d_plugin.training.step import TrainingStep
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

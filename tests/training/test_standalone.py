@@ -2,13 +2,13 @@ import pytest
 import torch
 
 import dm3d_plugin
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.readers.synthetic import SyntheticParts
 from dm3d_plugin.data.transforms import prepare_batch
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.evaluation.metrics import PartIoU
 from dm3d_plugin.models.weights import read_checkpoint
 from dm3d_plugin.training import standalone
-from dm3d_plugin.training.options import load_config
 from dm3d_plugin.training.step import TrainingStep
 from tests.support import TINY_DEMO, TINY_MODELNET, TINY_SHAPENETPART, read_metrics
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from torch import nn
 
+from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.training.optimization import WarmupCosine, build_optimizer, build_scheduler
-from dm3d_plugin.training.options import load_config
 from dm3d_plugin.training.step import TrainingStep
 
 

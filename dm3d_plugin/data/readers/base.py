@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ..batch import Cloud
+from ..batch import Sample
 
 
 class Reader:
@@ -24,7 +24,7 @@ class Reader:
         """The files whose change outdates the cache."""
         raise NotImplementedError
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         raise NotImplementedError
 
     def source(self, index: int) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...building import require_count
 from ...errors import InputError
-from ..batch import Cloud
+from ..batch import Sample
 from .base import FolderReader
 from .modelnet import ModelNet
 from .pickles import read_arrays
@@ -64,7 +64,7 @@ class PublishedFold(Fold):
     def source(self, index: int) -> str:
         return f"{self.file}: shape {self.names[index]}"
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         points, label, _ = self.shapes[index]
         return {"coord": points[:, :3], "category": np.array([label])}
 
@@ -99,7 +99,7 @@ class DrawnFold(Fold):
     def path(self, index: int) -> Path:
         return self.whole.path(self.shapes[index][0])
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         row, label = self.shapes[index]
         return {**self.whole.read(row), "category": np.array([label])}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...errors import InputError
 from .. import files
-from ..batch import Cloud, select_points
+from ..batch import Sample, select_points
 from ..memo import remembered
 from ..samples import as_sample, object_points, scene_points, turned, turned_sample
 from ..tiles import TILE_POINTS, Tile, cut_into_tiles
@@ -49,7 +49,7 @@ class ClassFolders(OwnFiles):
 
     BY_CLASS = True
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         if (name := self.entries[index].group) not in self.class_names:
             raise InputError(
                 f"{self.path(index)}: the model has no class {name!r}, only {', '.join(self.class_names)}."
@@ -77,7 +77,7 @@ class LabelledObjects(OwnFiles):
         self.class_of: dict[Any, int] = {label: index for index, label in enumerate(labels or class_names)}
         self.settings["labels"] = [label_field, list(labels), self.ignore]
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         points = object_points(files.read_cloud(self.path(index)))
         return {**as_sample(points, self.features), "segment": self.classes(points)}
 
@@ -120,7 +120,7 @@ class LabelledScenes(LabelledObjects):
     def path(self, index: int) -> Path:
         return self.root / self.tiles[index][0]
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         path, number = self.path(index), self.tiles[index][1]
         scan, tiles = _tiled_scan(path, self.grid_size, self.up, TILE_POINTS, path.stat().st_ctime_ns)
         if number == len(tiles) - 1:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError
-from ..batch import Cloud
+from ..batch import Sample
 from .base import FolderReader, read_rows
 from .splits import seeded_share
 
@@ -48,7 +48,7 @@ class ModelNet(FolderReader):
     def path(self, index: int) -> Path:
         return self.root / f"{_class_of(self.names[index])}/{self.names[index]}.txt"
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         rows = read_rows(self.path(index), "x y z nx ny nz", delimiter=",")
         category = self.class_names.index(_class_of(self.names[index]))
         return {"coord": rows[:, :3], "normal": rows[:, 3:].astype(np.float32), "category": np.array([category])}

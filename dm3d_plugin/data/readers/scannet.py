@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError
-from ..batch import Cloud
+from ..batch import Sample
 from .base import FolderReader
 
 CLASSES = 20
@@ -41,7 +41,7 @@ class ScanNet(FolderReader):
     def files(self) -> list[Path]:
         return [folder / FILES[key] for folder in self.folders for key in self.keys]
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         paths = {key: self.path(index) / FILES[key] for key in self.keys}
         cloud = {key: _read_array(path) for key, path in paths.items()}
         labels = cloud["segment"] = cloud["segment"].reshape(-1)

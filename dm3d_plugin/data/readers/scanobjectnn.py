@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import InputError
-from ..batch import Cloud
+from ..batch import Sample
 from .base import FolderReader
 
 CLASS_NAMES = (
@@ -62,7 +62,7 @@ class ScanObjectNN(FolderReader):
         path, row, _ = self.entries[index]
         return f"{path}, cloud {row}"
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         path, row, label = self.entries[index]
         start = row - row % CLOUDS_AT_ONCE
         if (path, start) not in self._held:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError
-from ..batch import Cloud
+from ..batch import Sample
 from .base import FolderReader, read_rows
 
 # Each category's part labels. A shape's `cls_token` is its category's place here.
@@ -58,7 +58,7 @@ class ShapeNetPart(FolderReader):
     def files(self) -> list[Path]:
         return [*super().files(), self.root / "synsetoffset2category.txt"]
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         rows = read_rows(self.path(index), "x y z nx ny nz label")
         category = self._category_of(self.names[index])
         parts = CATEGORY_PARTS[category]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ...building import require_count
-from ..batch import Cloud
+from ..batch import Sample
 from .base import Reader
 
 CATEGORY_PARTS = {"Table": range(0, 2), "Lamp": range(2, 5), "Rocket": range(5, 8), "Mug": range(8, 10)}
@@ -24,7 +24,7 @@ class SyntheticParts(Reader):
     def files(self) -> list[Path]:
         return [Path(__file__)]
 
-    def read(self, index: int) -> Cloud:
+    def read(self, index: int) -> Sample:
         rng = np.random.default_rng([zlib.crc32(self.split.encode()), index])
         token = index % len(CATEGORY_PARTS)
         parts = (_table, _lamp, _rocket, _mug)[token](rng, int(self.points * rng.uniform(0.9, 1.1)))

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import Tile, load_rows, sigmoid, silu_slope, store_rows, this_tile, with_dense_rows
+from .launch import Tiling, load_rows, sigmoid, silu_slope, store_rows, this_tile, with_dense_rows
 
-TILE, WEIGHTS_TILE = Tile(elements=2048, widest=64), Tile(elements=1024, warps=1)
+TILE, WEIGHTS_TILE = Tiling(elements=2048, widest=64), Tiling(elements=1024, warps=1)
 
 
 @triton.jit

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import Tile, load_rows, store_rows, this_tile
+from .launch import Tiling, load_rows, store_rows, this_tile
 
-TILE = Tile(elements=1024)
+TILE = Tiling(elements=1024)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import Tile, load_rows, sigmoid, silu_slope, store_rows, this_tile, with_dense_rows
+from .launch import Tiling, load_rows, sigmoid, silu_slope, store_rows, this_tile, with_dense_rows
 
-TILE = Tile(elements=512)
+TILE = Tiling(elements=512)
 
 
 @triton.jit(do_not_specialize=["rows"])

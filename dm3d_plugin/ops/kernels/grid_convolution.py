@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import Tile, load_rows, store_rows, this_tile
+from .launch import Tiling, load_rows, store_rows, this_tile
 
-TILE = Tile(elements=2048)
+TILE = Tiling(elements=2048)
 
 
 @triton.jit(do_not_specialize=["sources", "rows"])

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import Tile, load_rows, store_rows, this_tile, with_dense_rows
+from .launch import Tiling, load_rows, store_rows, this_tile, with_dense_rows
 
-TILE = Tile(elements=256, warps=1)
+TILE = Tiling(elements=256, warps=1)
 
 
 @triton.jit(do_not_specialize=["groups"])
-def _largest(
+def _group_max(
     X: tensor, Y: tensor, WINNER: tensor, groups: tensor, C: tl.constexpr, GROUPS: tl.constexpr, CHANNELS: tl.constexpr,
     K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -38,19 +38,19 @@ def _to_winners(
         store_rows(DX, group * K + k, C, channel, tl.where(winner == k, dy, 0.0), live)
 
 
-def _empty_largest(x: Tensor) -> tuple[Tensor, Tensor]:
+def _empty_group_max(x: Tensor) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape[::2]), x.new_empty(x.shape[::2], dtype=torch.int16)
 
 
-@torch.library.custom_op("dm3d::largest", mutates_args=())
-def largest(x: Tensor) -> tuple[Tensor, Tensor]:
-    y, winner = _empty_largest(x)
-    TILE.launch(_largest, y.shape, x.contiguous(), y, winner, K=x.shape[1])
+@torch.library.custom_op("dm3d::group_max", mutates_args=())
+def group_max(x: Tensor) -> tuple[Tensor, Tensor]:
+    y, winner = _empty_group_max(x)
+    TILE.launch(_group_max, y.shape, x.contiguous(), y, winner, K=x.shape[1])
     return y, winner
 
 
-@torch.library.custom_op("dm3d::largest_backward", mutates_args=())
-def largest_backward(dy: Tensor, winner: Tensor, size: int) -> Tensor:
+@torch.library.custom_op("dm3d::group_max_backward", mutates_args=())
+def group_max_backward(dy: Tensor, winner: Tensor, size: int) -> Tensor:
     dx = dy.new_empty(len(dy), size, dy.shape[1])
     TILE.launch(_to_winners, dy.shape, dy.contiguous(), winner, dx, K=size)
     return dx
@@ -62,10 +62,10 @@ def _save_winners(ctx: Any, inputs: tuple[Tensor], output: tuple[Tensor, Tensor]
     ctx.set_materialize_grads(False)
 
 
-largest.register_fake(_empty_largest)
-largest_backward.register_fake(lambda dy, winner, size: dy.new_empty(dy.shape[0], size, dy.shape[1]))
-largest.register_autograd(
-    lambda ctx, dy, _: largest_backward(dy, *ctx.saved_tensors, ctx.size), setup_context=_save_winners
+group_max.register_fake(_empty_group_max)
+group_max_backward.register_fake(lambda dy, winner, size: dy.new_empty(dy.shape[0], size, dy.shape[1]))
+group_max.register_autograd(
+    lambda ctx, dy, _: group_max_backward(dy, *ctx.saved_tensors, ctx.size), setup_context=_save_winners
 )
 
 

@@ -25,7 +25,7 @@ def with_dense_rows(x: Tensor) -> Tensor:
     return x if x.stride(1) == 1 else x.contiguous()
 
 
-class Tile(NamedTuple):
+class Tiling(NamedTuple):
     """How a [rows, C] tensor is cut up among programs."""
 
     elements: int

@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import LOG2E, Tile, load_rows, store_rows, this_tile
+from .launch import LOG2E, Tiling, load_rows, store_rows, this_tile
 from .resampling import collect
 
-TILE = Tile(elements=1024, widest=64)
+TILE = Tiling(elements=1024, widest=64)
 
 
 @triton.jit

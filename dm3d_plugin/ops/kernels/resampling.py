@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from .launch import Tile, launch, load_rows, store_rows, this_tile
+from .launch import Tiling, launch, load_rows, store_rows, this_tile
 
-TILE, PRODUCTS_TILE = Tile(elements=1024), Tile(elements=1024, widest=64)
+TILE, PRODUCTS_TILE = Tiling(elements=1024), Tiling(elements=1024, widest=64)
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _blend(
+def _weighted_gather(
     SOURCE: tensor, WEIGHT: tensor, INDEX: tensor, Y: tensor, rows: tensor, C: tl.constexpr, ROWS: tl.constexpr,
     CHANNELS: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -78,14 +78,18 @@ def collect(x: Tensor, weight: Tensor | None, base: Tensor | None, edges: Tensor
 collect.register_fake(lambda x, weight, base, edges, bounds: x.new_empty(bounds.shape[0] - 1, x.shape[1]))
 
 
-@torch.library.custom_op("dm3d::blend", mutates_args=())
-def blend(source: Tensor, weight: Tensor, index: Tensor, edges: Tensor | None, bounds: Tensor | None) -> Tensor:
+@torch.library.custom_op("dm3d::weighted_gather", mutates_args=())
+def weighted_gather(
+    source: Tensor, weight: Tensor, index: Tensor, edges: Tensor | None, bounds: Tensor | None
+) -> Tensor:
     y = source.new_empty(len(index), source.shape[1])
-    TILE.launch(_blend, y.shape, source.contiguous(), weight.contiguous(), index.contiguous(), y, K=index.shape[1])
+    TILE.launch(
+        _weighted_gather, y.shape, source.contiguous(), weight.contiguous(), index.contiguous(), y, K=index.shape[1]
+    )
     return y
 
 
-blend.register_fake(lambda source, weight, *_: source.new_empty(weight.shape[0], source.shape[1]))
+weighted_gather.register_fake(lambda source, weight, *_: source.new_empty(weight.shape[0], source.shape[1]))
 
 
 @torch.library.custom_op("dm3d::edge_products", mutates_args=())
@@ -109,4 +113,4 @@ def _gradient(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     return collect(dy, weight, None, edges, bounds), dweight, None, None, None
 
 
-blend.register_autograd(_gradient, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+weighted_gather.register_autograd(_gradient, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))

@@ -4,12 +4,12 @@ import statistics
 from pathlib import Path
 
 from ..building import choose
+from ..config.load import Config, splits_of
 from ..data.readers import READERS, reader_config
 from ..data.readers.fewshot import Fold
 from ..errors import InputError
 from ..evaluation.metrics import Results
 from ..evaluation.report import write_metrics
-from .config import Config, splits_of
 from .sweep import Sweep
 
 DATASET = "DM3DModelNetFewShotDataset"

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from ..building import require_count
+from ..config.load import Config, configs_folder, find_config, format_config, read_config
+from ..config.overrides import load_config, parse_options
 from ..data.augment import Augmentation
 from ..data.transforms import feature_keys
 from ..errors import InputError
 from ..models import MODELS, build_model
 from ..models.criteria import LOSSES
-from ..training.config import Config, configs_folder, find_config, format_config, read_config
-from ..training.options import load_config, parse_options
 from ..training.step import AMP_DTYPES
-from . import peers
+from . import baselines
 from .inputs import Inputs
 from .measuring import describe_error
 
@@ -118,12 +118,12 @@ def _load(name: str, options: list[str], device: torch.device) -> Subject:
     subject = Subject(name, config, [f"with {' '.join(options)}"] if options else [])
     if not set(_types(config.model)) <= {BARE, *MODELS, *LOSSES}:
         try:
-            peers.import_host()
+            baselines.import_host()
         except ImportError as error:
             subject.obstacle = describe_error(error)
             return subject
     backbone = _backbone_of(config)
-    subject.notes += peers.do_without_flash(backbone, _default_arguments(backbone["type"]), device)
+    subject.notes += baselines.do_without_flash(backbone, _default_arguments(backbone["type"]), device)
     return subject
 
 
@@ -145,7 +145,7 @@ def _locate(name: str, scratch: Path) -> Path:
                 f"such as {PEERS['ptv3']}."
             )
         try:
-            host = peers.import_host()
+            host = baselines.import_host()
         except ImportError:
             if name in PEERS or ("-v" in name and not name.endswith(".py")):  # as in Pointcept's names: PT-v3m1
                 raise
@@ -177,7 +177,7 @@ def _types(node: Any) -> Iterator[str]:
 
 
 def _class_of(name: str) -> type | None:
-    return MODELS.get(name) or peers.import_host().registration.HOST_MODELS.module_dict.get(name)
+    return MODELS.get(name) or baselines.import_host().registration.HOST_MODELS.module_dict.get(name)
 
 
 def _parameters(name: str) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..atomic import atomic_path
+from ..config.load import Config
 from ..errors import InputError
 from ..evaluation.metrics import METRICS
 from ..evaluation.report import spell, write_csv
-from .config import Config
 from .sweep import Sweep
 
 Row = dict[str, Any]

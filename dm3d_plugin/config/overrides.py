@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from .config import Config, configs_folder, find_config, has_dm3d_trainer, read_config, splits_of
+from .load import Config, configs_folder, find_config, has_dm3d_trainer, read_config, splits_of
 
 WORDS = {"true": True, "false": False, "none": None}
 
@@ -25,7 +25,7 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None, test
     for key, value in (options or {}).items():
         _apply(config, key, value)
     if "folder" in config and config["data"]["train"]["data_root"] is not None:
-        from .discovery import complete  # It needs torch.
+        from .custom import complete  # It needs torch.
 
         complete(config, testing)
         for key, value in (options or {}).items():  # What was asked for wins over what was found.

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 from ..atomic import atomic_path
+from ..config.load import Config
 from ..errors import InputError
 from ..evaluation.metrics import Results
-from .checkpoint import recipe_of
-from .config import Config
-from .folder import RunFolder
+from ..training.checkpoint import recipe_of
+from ..training.folder import RunFolder
 
 
 class Sweep:

@@ -13,8 +13,8 @@ from ..data.samples import AXES, FEATURES
 from ..data.transforms import feature_keys
 from ..errors import InputError
 from ..models.weights import ModelCard, read_card
-from .config import find_config, read_config, splits_of
-from .folder import SPLIT_RECORD
+from ..training.folder import SPLIT_RECORD
+from .load import find_config, read_config, splits_of
 
 MOST_CLASSES = 1000
 SPACINGS_PER_CELL = 3

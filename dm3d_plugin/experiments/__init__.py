@@ -1,0 +1,1 @@
+"""Many training runs as one experiment: studies and few-shot sweeps."""
