@@ -12,7 +12,7 @@ from .layers import SequenceFilter
 
 
 class ScanPath(nn.Module):
-    """What every path has. `step_bias` and `skip` are Mamba's b and D."""
+    """What every path has. Stored weights fix the names `step_proj`, `step_bias` and `skip`: Mamba's dt_proj and D."""
 
     conv: SequenceFilter
     step_bias: Tensor
@@ -31,8 +31,8 @@ class CausalPath(ScanPath):
     def __init__(self, inner: int, rank: int, states: int) -> None:
         super().__init__(inner, rank, torch.arange(1.0, states + 1))
         self.conv = SequenceFilter(inner, taps=4, causal=True)
-        step = torch.empty(inner).uniform_(math.log(0.001), math.log(0.1)).exp()
-        self.step_bias = nn.Parameter(step.expm1().log())  # the inverse of softplus
+        delta = torch.empty(inner).uniform_(math.log(0.001), math.log(0.1)).exp()
+        self.step_bias = nn.Parameter(delta.expm1().log())  # the inverse of softplus
         self.skip = nn.Parameter(torch.ones(inner))
 
 
@@ -49,7 +49,7 @@ class DeformablePath(ScanPath):
 def scan_paths(
     paths: Sequence[ScanPath],
     inputs: Sequence[Tensor],  # [T, E] for each path
-    last_gain: Tensor | None,  # [T, 1] CASU's gain on the last path's step
+    last_gain: Tensor | None,  # [T, 1] CASU's gain on the last path's delta
     packing: Packing,
 ) -> Tensor:
     """[P, T, E] every path's scan, in two batched products and one launch."""
@@ -58,10 +58,10 @@ def scan_paths(
     low_rank, bc = (u @ torch.stack([path.x_proj.weight for path in paths]).mT).split([rank, 2 * states], 2)
     if last_gain is not None:
         low_rank = low_rank * torch.stack([torch.ones_like(last_gain)] * (len(paths) - 1) + [last_gain])
-    raw_step = low_rank @ torch.stack([path.step_proj.weight for path in paths]).mT
+    raw_delta = low_rank @ torch.stack([path.step_proj.weight for path in paths]).mT
     A = -torch.stack([path.A_log for path in paths]).exp().mT
-    skip, step_bias = torch.stack([path.skip for path in paths]), torch.stack([path.step_bias for path in paths])
-    return ops.selective_scan(u, raw_step, bc, A, skip, step_bias, packing)
+    D, delta_bias = torch.stack([path.skip for path in paths]), torch.stack([path.step_bias for path in paths])
+    return ops.selective_scan(u, raw_delta, bc, A, D, delta_bias, packing)
 
 
 def is_decayed(name: str, parameter: Tensor) -> bool:

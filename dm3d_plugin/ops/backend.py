@@ -73,9 +73,13 @@ def use_kernels(tensor: Tensor) -> bool:
 
 
 def use_cpu_loops(tensor: Tensor) -> bool:
-    """Whether an operator on this tensor should call its loop in `ops.cpu`, which needs real values in memory."""
-    is_real = not torch.compiler.is_compiling() and type(tensor) in (Tensor, torch.nn.Parameter)
-    return is_real and tensor.is_cpu and tensor.dtype == torch.float32
+    """Whether an operator on this tensor should call its loop in `ops.cpu`, which needs real values in memory.
+
+    Compilers, tracers and dispatch modes such as `FlopCounterMode` cannot see into a loop, so they get PyTorch's form.
+    """
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._len_torch_dispatch_stack():
+        return False
+    return type(tensor) in (Tensor, torch.nn.Parameter) and tensor.is_cpu and tensor.dtype == torch.float32
 
 
 def describe_backend(device: torch.device | str) -> str:

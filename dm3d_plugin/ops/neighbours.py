@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .backend import use_cpu_loops, use_kernels
+from .contract import LARGEST_CLOUD_IN_REGISTERS
 from .packing import Packing
 from .substitution import substitutable
 
-LARGEST_CLOUD_IN_REGISTERS = 16384
 DISTANCES_AT_ONCE = 1 << 25
 
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .backend import at_least_float32, use_cpu_loops, use_kernels
+from .contract import scan_dtype
 from .packing import Packing
 from .substitution import substitutable
 
@@ -13,59 +14,55 @@ from .substitution import substitutable
 @substitutable
 def selective_scan(
     u: Tensor,  # [P, T, E] P paths, T rows, E channels
-    raw_step: Tensor,  # [P, T, E]
+    raw_delta: Tensor,  # [P, T, E]
     bc: Tensor,  # [P, T, 2N] B, then C
     A: Tensor,  # [P, E, N], negative
-    skip: Tensor,  # [P, E]
-    step_bias: Tensor,  # [P, E]
+    D: Tensor,  # [P, E]
+    delta_bias: Tensor,  # [P, E]
     packing: Packing,
 ) -> Tensor:
-    """[P, T, E] y_t = s_t C_t + skip * u_t, where s_t = exp(step_t A) * s_{t-1} + step_t u_t B_t.
+    """[P, T, E] y_t = s_t C_t + D * u_t, where s_t = exp(delta_t A) * s_{t-1} + delta_t u_t B_t.
 
-    step = softplus(raw_step + step_bias), and the float32 state starts from zero in each sequence. The result has the
-    type of `u`, except that float16, whose range it can exceed, gives float32.
+    delta = softplus(raw_delta + delta_bias), and the float32 state starts from zero in each sequence. The result has
+    the type of `u`, except that float16, whose range it can exceed, gives float32.
     """
     paths, channels, states = A.shape
     expected = {
         "u": (u, (paths, packing.rows, channels)),
-        "raw_step": (raw_step, (paths, packing.rows, channels)),
+        "raw_delta": (raw_delta, (paths, packing.rows, channels)),
         "bc": (bc, (paths, packing.rows, 2 * states)),
-        "skip": (skip, (paths, channels)),
-        "step_bias": (step_bias, (paths, channels)),
+        "D": (D, (paths, channels)),
+        "delta_bias": (delta_bias, (paths, channels)),
     }
     for name, (tensor, shape) in expected.items():
         if tensor.shape != shape:
             raise ValueError(f"{name} is {tuple(tensor.shape)}, but A and the packing call for {shape}")
     if use_kernels(u):
-        weights = A.float().mT.contiguous(), skip.float(), step_bias.float()
+        weights = A.float().mT.contiguous(), D.float(), delta_bias.float()
         return torch.ops.dm3d.selective_scan(
-            u, raw_step, bc.float().contiguous(), *weights, packing.position_ids, packing.common_size
+            u, raw_delta, bc.float().contiguous(), *weights, packing.position_ids, packing.common_size
         )[0]
-    inputs = [at_least_float32(each) for each in (u, raw_step, bc, A, skip, step_bias)]
+    inputs = [at_least_float32(each) for each in (u, raw_delta, bc, A, D, delta_bias)]
     if all(map(use_cpu_loops, inputs)):
         from .cpu.scan import cpu_scan
 
         y = cpu_scan(inputs, packing)
     else:  # recomputed in the backward pass, so that a network never holds every step's state for all its layers
         y = checkpoint(selective_scan_reference, *inputs, packing, use_reentrant=False)
-    return y.to(output_dtype(u))
-
-
-def output_dtype(u: Tensor) -> torch.dtype:
-    return torch.float32 if u.dtype == torch.float16 else u.dtype
+    return y.to(scan_dtype(u))
 
 
 def selective_scan_reference(
-    u: Tensor, raw_step: Tensor, bc: Tensor, A: Tensor, skip: Tensor, step_bias: Tensor, packing: Packing
+    u: Tensor, raw_delta: Tensor, bc: Tensor, A: Tensor, D: Tensor, delta_bias: Tensor, packing: Packing
 ) -> Tensor:
     """The definition, one step at a time under autograd."""
 
     def scan(*sequences: Tensor) -> Tensor:  # each [b, length, P, width]
         state, outputs = u.new_zeros(()), []
-        for u_t, step_t, b_t, c_t in zip(*(each.unbind(1) for each in sequences), strict=True):
-            state = torch.exp(step_t[..., None] * A) * state + (step_t * u_t)[..., None] * b_t[:, :, None]
-            outputs.append((state * c_t[:, :, None]).sum(3) + skip * u_t)
+        for u_t, delta_t, b_t, c_t in zip(*(each.unbind(1) for each in sequences), strict=True):
+            state = torch.exp(delta_t[..., None] * A) * state + (delta_t * u_t)[..., None] * b_t[:, :, None]
+            outputs.append((state * c_t[:, :, None]).sum(3) + D * u_t)
         return torch.stack(outputs, 1)
 
-    step = F.softplus(raw_step + step_bias[:, None])
-    return packing.map(scan, *(each.transpose(0, 1) for each in (u, step, *bc.chunk(2, 2)))).transpose(0, 1)
+    delta = F.softplus(raw_delta + delta_bias[:, None])
+    return packing.map(scan, *(each.transpose(0, 1) for each in (u, delta, *bc.chunk(2, 2)))).transpose(0, 1)

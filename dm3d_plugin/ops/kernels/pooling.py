@@ -126,7 +126,7 @@ def softmax_pool_backward(
     dy: Tensor, x: Tensor, scale: Tensor, alpha: Tensor, beta: Tensor, closeness: Tensor, index: Tensor,
     edges: Tensor, bounds: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradient of x, and each tile's share of those of scale [T] and of alpha and beta [2, 2C]."""
+    """The gradient of x, and each tile's part of those of scale [T] and of alpha and beta [2, 2C]."""
     (down, dscale, daffine), dedges = _empty_gradients(dy, x), x.new_empty(index.numel(), x.shape[1])
     inputs = [each.contiguous() for each in (x, scale, alpha, beta, closeness, index, dy)]
     TILE.launch(_backward, x.shape, *inputs, dedges, down, dscale, daffine, K=index.shape[1])

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..neighbours import LARGEST_CLOUD_IN_REGISTERS
+from ..contract import LARGEST_CLOUD_IN_REGISTERS
 from .launch import cloud_rows, launch, load_points
 
 

@@ -6,7 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..scan import output_dtype
+from ..contract import scan_dtype
 from . import scan_sweeps
 from .launch import launch
 
@@ -30,7 +30,7 @@ def plan(u: Tensor, common_size: int) -> tuple[int, bool]:
 
 
 def _sweep(kernel: Any, chunk: int, *tensors: Tensor | None, **options: Any) -> None:
-    """`tensors` start with one like u, the raw step, bc and A."""
+    """`tensors` start with one like u, the raw delta, bc and A."""
     (paths, rows, channels), states = tensors[0].shape, tensors[3].shape[1]  # type: ignore[union-attr]
     block = min(BLOCK, max(32, triton.next_power_of_2(channels)))
     grid = triton.cdiv(rows, chunk), triton.cdiv(channels, block), paths
@@ -53,40 +53,46 @@ def _carried(chunk: int, x: Tensor, raw: Tensor, bc: Tensor, A: Tensor, *rest: T
 
 @torch.library.custom_op("dm3d::selective_scan", mutates_args=())
 def selective_scan(
-    u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, skip: Tensor, bias: Tensor, place: Tensor, common_size: int
+    u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, D: Tensor, bias: Tensor, position_ids: Tensor, common_size: int
 ) -> tuple[Tensor, Tensor]:
     """y, and the chunks' first states for the backward pass. A is [P, N, E]; only u and raw may be half precision."""
     chunk, is_carried = plan(u, common_size)
-    inputs = [each.contiguous() for each in (u, raw, bc, A, bias, place)]
+    inputs = [each.contiguous() for each in (u, raw, bc, A, bias, position_ids)]
     entry = _carried(chunk, *inputs, backward=False) if is_carried else None
-    y = u.new_empty(u.shape, dtype=output_dtype(u))
-    _sweep(scan_sweeps.forward, chunk, *inputs, skip.contiguous(), entry, y)
+    y = u.new_empty(u.shape, dtype=scan_dtype(u))
+    _sweep(scan_sweeps.forward, chunk, *inputs, D.contiguous(), entry, y)
     return y, A.new_empty(0) if entry is None else entry
 
 
 @selective_scan.register_fake
 def _(
-    u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, skip: Tensor, bias: Tensor, place: Tensor, common_size: int
+    u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, D: Tensor, bias: Tensor, position_ids: Tensor, common_size: int
 ) -> tuple[Tensor, Tensor]:
     chunk, is_carried = plan(u, common_size)
     entry = (len(A), (u.shape[1] + chunk - 1) // chunk, *A.shape[1:]) if is_carried else (0,)
-    return u.new_empty(u.shape, dtype=output_dtype(u)), A.new_empty(entry)
+    return u.new_empty(u.shape, dtype=scan_dtype(u)), A.new_empty(entry)
 
 
 @torch.library.custom_op("dm3d::selective_scan_backward", mutates_args=())
 def selective_scan_backward(
-    dy: Tensor, u: Tensor, raw: Tensor, bc: Tensor, A: Tensor, skip: Tensor, bias: Tensor, place: Tensor,
-    entry: Tensor, common_size: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradients of u and raw; and in shares, so that no atomics are needed, those of bc and of [A, skip, bias]."""
+    dy: Tensor,
+    u: Tensor,
+    raw: Tensor,
+    bc: Tensor,
+    A: Tensor,
+    D: Tensor,
+    bias: Tensor,
+    position_ids: Tensor,
+    entry: Tensor,
+    common_size: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:  # fmt: D
+    """The gradients of u and raw; and as partial sums, which need no atomics, those of bc and of [A, D, bias]."""
     chunk, is_carried = plan(u, common_size)
     dy = dy.contiguous()
-    inputs = [each.contiguous() for each in (u, raw, bc, A, bias, place)]
+    inputs = [each.contiguous() for each in (u, raw, bc, A, bias, position_ids)]
     carried = (entry, _carried(chunk, dy, *inputs[1:], backward=True)) if is_carried else (None, None)
     gradients, outflow = _empty_gradients(dy, u, raw, bc, A, common_size), A.new_empty(u.shape)
-    _sweep(
-        scan_sweeps.backward, chunk, *inputs, skip.contiguous(), *carried, dy, outflow, *gradients, **BACKWARD_OPTIONS
-    )
+    _sweep(scan_sweeps.backward, chunk, *inputs, D.contiguous(), *carried, dy, outflow, *gradients, **BACKWARD_OPTIONS)
     return gradients
 
 
