@@ -27,10 +27,9 @@ def test_our_loader_resolves_every_shipped_config_as_pointcepts_does():
 @in_pointcept
 def test_models_are_registered_and_placeholders_do_not_outlive_the_import():
     from pointcept.models import build_model
-    from pointcept.models.losses.misc import CrossEntropyLoss
 
     model = build_model(load_config("demo", TINY_DEMO).model.to_dict())
-    assert isinstance(model.criteria.losses[0], CrossEntropyLoss)
+    assert type(model).__name__ == "DM3DPartSegmentor"
     assert not [name for name, module in sys.modules.items() if type(module).__name__ == "_Placeholder"]
     pointops = sys.modules["pointcept.datasets.modelnet"].pointops
     if "pointops" not in sys.modules:
