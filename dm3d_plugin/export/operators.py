@@ -63,6 +63,11 @@ def weighted_gather(source: Tensor, neighbours: Neighbours, weight: Tensor) -> T
     return (weight[:, None] @ gather_reference(source, neighbours.index))[:, 0]
 
 
+def neighbour_max(source: Tensor, neighbours: Neighbours, relative: bool = False) -> Tensor:
+    top = gather_reference(source, neighbours.index).amax(1)
+    return top - source if relative else top
+
+
 def _squared_length(axes: Tensor) -> Tensor:
     """Of `axes` [3, ...], summed in the order of the ordinary operators, so that the same distances tie."""
     x, y, z = (axes * axes).unbind()
@@ -87,6 +92,7 @@ SUBSTITUTES: dict[Callable[..., Any], Callable[..., Any]] = {
     ops.selective_scan: selective_scan,
     ops.farthest_points: farthest_points,
     ops.nearest_neighbours: nearest_neighbours,
+    ops.neighbour_max: neighbour_max,
     ops.ball_neighbours: ball_neighbours,
     ordering.hilbert_levels: hilbert_levels,
     ops.weighted_gather: weighted_gather,

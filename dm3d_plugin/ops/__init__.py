@@ -7,6 +7,7 @@ from .gating import cross_gate, gate_paths
 from .grid import GRID_ORDERS, Grid, build_grids
 from .grid_convolution import grid_conv
 from .groups import batch_norm_relu, group_max
+from .neighbour_max import neighbour_max
 from .neighbours import Neighbours, ball_neighbours, nearest_neighbours
 from .ordering import CURVES, curve_order
 from .packing import Packing
@@ -37,6 +38,7 @@ __all__ = [
     "grid_conv",
     "group_max",
     "nearest_neighbours",
+    "neighbour_max",
     "selective_scan",
     "sequence_conv",
     "softmax_pool",

@@ -72,6 +72,8 @@ def train_a_block(channels=48):
             DeformableMambaBlock(channels)(torch.randn(packing.rows, channels), geometry).sum().backward()
     with torch.autocast("cpu", torch.bfloat16):
         PatchEmbedding(3, (128, 128, 128), 128)(torch.randn(8, 4, 3)).sum().backward()
+        source = torch.randn(packing.rows, 64, requires_grad=True)
+        ops.neighbour_max(source, ops.Neighbours.of(own, packing), relative=True).sum().backward()
     for size in 1024, 20000:
         ops.farthest_points(torch.rand(size, 3), ops.Packing.uniform(1, size, "cpu"), 8)
     coord, packing = torch.rand(1024, 3), ops.Packing.uniform(1, 1024, "cpu")

@@ -6,6 +6,7 @@ from . import (  # noqa: F401
     gating,
     grid_convolution,
     groups,
+    neighbour_max,
     neighbours,
     ordering,
     pooling,
