@@ -28,6 +28,8 @@ compile = "auto"  # on a GPU, if the run is long enough to repay it
 optimizer = dict(type="AdamW", lr=5e-4, weight_decay=0.05)
 param_dicts = None
 scheduler = dict(type="DM3DWarmupCosine", warmup_epochs=10, start_lr=1e-6, final_lr=1e-6)
+weight_averaging = 0.0  # if set, the result is the average of about this last fraction of the run's weights
+class_balance = 0.0  # objects are drawn in proportion to their class's size to the power of minus this
 augment = []  # random changes to whole batches, on the device
 
 # Only the Pointcept engine reads the rest.

@@ -1,6 +1,6 @@
 """Data sets for the standalone engine, and the loaders of both engines."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from ..building import choose
+from ..errors import InputError
 from .batch import collate
 from .cache import CachedClouds
 from .readers import READERS, reader_config
@@ -44,12 +45,40 @@ def rank_and_world() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
 
 
+class BalancedSampler(DistributedSampler):
+    """Draws each object in proportion to its class's size to the power of -`balance`: with 1, all classes alike."""
+
+    def __init__(self, dataset: Any, world: int, rank: int, seed: int, balance: float) -> None:
+        super().__init__(dataset, world, rank, seed=seed)
+        key = next((key for key in ("category", "cls_token") if key in dataset[0]), None)
+        if key is None:
+            raise InputError("class_balance needs a class or a category for each cloud, and these have none.")
+        classes = torch.tensor([int(dataset[index][key]) for index in range(len(dataset))])
+        self.weights = classes.bincount()[classes].double() ** -balance
+
+    def __iter__(self) -> Iterator[int]:
+        """Systematic sampling: each object comes up as often as its weight says, rounded up or down."""
+        generator = torch.Generator().manual_seed(self.seed + self.epoch)
+        order = torch.randperm(len(self.weights), generator=generator)
+        ends = self.weights[order].cumsum(0)
+        marks = torch.randperm(self.total_size, generator=generator) + torch.rand((), generator=generator).double()
+        drawn = order[torch.searchsorted(ends, marks * (ends[-1] / self.total_size)).clamp(max=len(order) - 1)]
+        return iter(drawn[self.rank :: self.num_replicas].tolist())
+
+
 def training_loader(
-    dataset: Any, batch_size: int, workers: int, seed: int, collate_fn: Callable[..., Any] = collate
+    dataset: Any,
+    batch_size: int,
+    workers: int,
+    seed: int,
+    collate_fn: Callable[..., Any] = collate,
+    balance: float = 0.0,
 ) -> DataLoader:
     """This rank's batches, all of one size, in an order that depends only on the seed and `sampler.set_epoch`."""
     rank, world = rank_and_world()
     sampler: DistributedSampler = DistributedSampler(dataset, world, rank, seed=seed)
+    if balance:
+        sampler = BalancedSampler(dataset, world, rank, seed, balance)
     return _loader(dataset, sampler, min(batch_size, len(sampler)), workers, collate_fn, seed + rank, drop_last=True)
 
 

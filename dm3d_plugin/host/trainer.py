@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pointcept.utils.comm as comm
@@ -77,13 +78,17 @@ class DM3DTrainer(Trainer):
         if not comm.is_main_process():
             return None
         if self.cfg.enable_wandb:
+            self.cfg.save_path = str(
+                Path(self.cfg.save_path).resolve()
+            )  # Pointcept names the run by the last two parts of its path.
             super().build_writer().close()  # which also starts wandb
         return EventWriter(self.cfg.save_path)
 
     def build_train_loader(self) -> DataLoader:
         cfg, dataset = self.cfg, build_dataset(self.settings.data.train)
         collate_fn = partial(point_collate_fn, mix_prob=cfg.mix_prob) if cfg.mix_prob else collate
-        return training_loader(dataset, cfg.batch_size_per_gpu, cfg.num_worker_per_gpu, cfg.seed, collate_fn)
+        balance = self.settings.get("class_balance", 0.0)
+        return training_loader(dataset, cfg.batch_size_per_gpu, cfg.num_worker_per_gpu, cfg.seed, collate_fn, balance)
 
     def build_val_loader(self) -> DataLoader | None:
         if not (self.cfg.evaluate and self.scores_itself):
@@ -99,9 +104,9 @@ class DM3DTrainer(Trainer):
 
     def build_scheduler(self) -> Any:
         settings, batches = self.settings, len(self.train_loader)
+        steps = self.cfg.scheduler.total_steps = optimization.total_steps(settings, batches)  # Hooks read it there.
         if settings.scheduler.type in optimization.SCHEDULERS:
             return optimization.build_scheduler(settings, self.optimizer, batches)
-        steps = optimization.total_steps(settings, batches)
         return build_in(HOST_SCHEDULERS, settings.scheduler, optimizer=self.optimizer, total_steps=steps)
 
     def build_scaler(self) -> None:

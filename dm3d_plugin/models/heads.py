@@ -2,8 +2,12 @@
 
 from torch import Tensor, nn
 
-from .layers import DenseLayer
+from .layers import DenseLayer, DropPath
 from .registry import register
+
+
+def _dropout(rate: float) -> nn.Module:
+    return DropPath(rate) if rate else nn.Identity()
 
 
 class Head(nn.Sequential):
@@ -22,9 +26,9 @@ class DM3DClsHead(Head):
     def __init__(self, in_channels: int, num_classes: int, hidden_channels: int = 256, dropout: float = 0.5) -> None:
         super().__init__(
             DenseLayer(in_channels, hidden_channels),
-            nn.Dropout(dropout),
+            _dropout(dropout),
             DenseLayer(hidden_channels, hidden_channels),
-            nn.Dropout(dropout),
+            _dropout(dropout),
             nn.Linear(hidden_channels, num_classes),
         )
 
@@ -35,5 +39,5 @@ class DM3DPartHead(Head):
 
     def __init__(self, in_channels: int, num_classes: int, hidden_channels: int = 128, dropout: float = 0.5) -> None:
         super().__init__(
-            DenseLayer(in_channels, hidden_channels), nn.Dropout(dropout), nn.Linear(hidden_channels, num_classes)
+            DenseLayer(in_channels, hidden_channels), _dropout(dropout), nn.Linear(hidden_channels, num_classes)
         )

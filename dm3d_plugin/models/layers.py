@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
+from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import use_kernels
 
@@ -34,18 +35,22 @@ class NarrowLinear(nn.Linear):
 
 
 class DropPath(nn.Module):
-    """In training, drops a residual branch for whole clouds."""
+    """In training, drops a residual branch for whole clouds; or, without a packing, single elements, as dropout."""
 
     survival: Tensor
 
     def __init__(self, rate: float) -> None:
         super().__init__()
-        # A tensor, so that blocks with different rates share one compiled graph.
+        if not 0 <= rate < 1:
+            raise InputError(f"A rate of dropout or drop_path must be at least 0 and below 1, not {rate!r}.")
+        # A tensor, so that layers with different rates share one compiled graph, and a check can switch it off.
         self.register_buffer("survival", torch.tensor(1.0 - rate), persistent=False)
 
-    def forward(self, branch: Tensor, packing: Packing) -> Tensor:
+    def forward(self, branch: Tensor, packing: Packing | None = None) -> Tensor:
         if not self.training:
             return branch
+        if packing is None:
+            return branch * ((torch.rand(branch.shape, device=branch.device) < self.survival) / self.survival)
         kept = torch.rand(packing.count, 1, device=branch.device) < self.survival
         return branch * packing.broadcast(kept / self.survival)
 

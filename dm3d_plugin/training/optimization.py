@@ -14,6 +14,7 @@ from ..building import choose
 from ..config.load import Config
 from ..errors import InputError
 from ..models import is_decayed
+from .muon import Muon
 
 logger = logging.getLogger(__name__)
 
@@ -48,21 +49,45 @@ class WarmupCosine(LRScheduler):
             floor, height = self.start_lr, step / self.warmup_steps
         else:
             done = min(1.0, (step - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps))
-            floor, height = self.final_lr, (1 + math.cos(math.pi * done)) / 2
+            floor, height = self.final_lr, self.decay(done)
         return [min(floor, peak) * (1 - height) + peak * height for peak in map(float, self.base_lrs)]
+
+    def decay(self, done: float) -> float:
+        return (1 + math.cos(math.pi * done)) / 2
+
+
+class WarmupLinear(WarmupCosine):
+    """The same, with a straight line down."""
+
+    def decay(self, done: float) -> float:
+        return 1 - done
 
 
 OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "AdamW": torch.optim.AdamW,
     "Adam": torch.optim.Adam,
     "SGD": torch.optim.SGD,
+    "DM3DMuon": Muon,
 }
-SCHEDULERS: dict[str, Callable[..., LRScheduler]] = {"DM3DWarmupCosine": WarmupCosine}
+SCHEDULERS: dict[str, Callable[..., LRScheduler]] = {"DM3DWarmupCosine": WarmupCosine, "DM3DWarmupLinear": WarmupLinear}
 
 
 def build_optimizer(config: Config, model: nn.Module) -> Optimizer:
     groups = parameter_groups(model, config.optimizer.get("lr"), config.param_dicts or ())
+    if OPTIMIZERS.get(config.optimizer.get("type")) is Muon:
+        groups = _without_muon_on_logits(groups, model)
     return choose(OPTIMIZERS, config.optimizer, "optimizer", params=groups, fused=True)
+
+
+def _without_muon_on_logits(groups: list[dict[str, Any]], model: nn.Module) -> list[dict[str, Any]]:
+    """Orthogonal updates would move a rare class's logits as far as a common one's."""
+    heads = [each for name, each in model.named_parameters() if "head" in name and each.ndim == 2]
+    for group in groups if heads else ():
+        if any(each is heads[-1] for each in group["params"]):
+            rest = {**group, "params": [each for each in group["params"] if each is not heads[-1]]}
+            last = {**group, "params": heads[-1:], "muon": False}
+            return [each for each in (rest if each is group else each for each in groups) if each["params"]] + [last]
+    return groups
 
 
 def parameter_groups(model: nn.Module, lr: float, rules: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -31,7 +31,8 @@ def build_run(config: Config) -> Run:
     model = _build_model(config)
     optimizer = build_optimizer(config, model)
     workers = config.num_worker or 0
-    loader = training_loader(CloudDataset(config.data.train), config.batch_size, workers, config.seed)
+    balance = config.get("class_balance", 0.0)
+    loader = training_loader(CloudDataset(config.data.train), config.batch_size, workers, config.seed, balance=balance)
     val_loader = None
     if config.evaluate:
         val_loader = evaluation_loader(CloudDataset(config.data.val), per_rank(config.batch_size_val), workers)

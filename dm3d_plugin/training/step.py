@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from ..data.batch import Batch, to_device
 from ..data.transforms import feature_keys
 from ..errors import InputError
 from ..models.acceleration import CompiledLayers, GraphCache, is_capturable
+from .averaging import WeightAverage
 
 AMP_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 STEPS_THAT_REPAY_COMPILING = 8_000
@@ -36,6 +38,7 @@ class TrainingStep:
         self.accumulation, self.batches_per_epoch = config.gradient_accumulation_steps, batches_per_epoch
         self.layers = CompiledLayers(model, self._should_compile(config))
         self.graphs = GraphCache(self.learn, self.device) if config.cuda_graphs and self._can_capture() else None
+        self.average = WeightAverage(model, config.weight_averaging) if config.get("weight_averaging") else None
         self.device_rates = [torch.zeros((), device=self.device) for _ in optimizer.param_groups]
 
     def _should_compile(self, config: Config) -> bool:
@@ -54,6 +57,8 @@ class TrainingStep:
 
     def __call__(self, host_batch: Batch, index: int) -> Tensor:
         """Learn from the epoch's batch number `index`, and return its loss, on the device."""
+        if self.average and self.average.is_in_model:
+            self.average.swap()
         batch = self.augment(to_device(host_batch, self.device))
         first = index - index % self.accumulation
         group = min(self.accumulation, self.batches_per_epoch - first)  # an epoch's last group may be short
@@ -66,7 +71,24 @@ class TrainingStep:
             outputs = self.learn(batch, 1 / group, updates)
         if updates:
             self.scheduler.step()
+        if self.average and updates:
+            self.average.update()
+            if index == self.batches_per_epoch - 1:  # Between epochs, all that evaluates or saves sees the average.
+                self.average.swap()
         return outputs["loss"]
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a checkpoint needs beside the model's own state."""
+        return {name: part.state_dict() for name, part in self._stateful().items()}
+
+    def load_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        for name, part in self._stateful().items():
+            if checkpoint[name]:  # A scaler that was not in use has no state.
+                part.load_state_dict(checkpoint[name])
+
+    def _stateful(self) -> dict[str, Any]:
+        parts = {"optimizer": self.optimizer, "scheduler": self.scheduler, "scaler": self.scaler}
+        return parts | ({"average": self.average} if self.average else {})
 
     def learn(self, batch: Batch, share: float, updates: bool) -> dict[str, Tensor]:
         """All of the step that a CUDA graph can hold."""
