@@ -78,9 +78,8 @@ class DM3DTrainer(Trainer):
         if not comm.is_main_process():
             return None
         if self.cfg.enable_wandb:
-            self.cfg.save_path = str(
-                Path(self.cfg.save_path).resolve()
-            )  # Pointcept names the run by the last two parts of its path.
+            # Pointcept names the run by the last two parts of its path.
+            self.cfg.save_path = str(Path(self.cfg.save_path).resolve())
             super().build_writer().close()  # which also starts wandb
         return EventWriter(self.cfg.save_path)
 

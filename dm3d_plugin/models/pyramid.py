@@ -1,6 +1,9 @@
 """The layers of a point pyramid, for objects and for scenes. The design follows DeLA (Chen et al. 2023)."""
 
+from collections.abc import Callable
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
@@ -8,11 +11,20 @@ from ..ops import Neighbours, Packing
 from ..ops.backend import at_least_float32
 from .layers import DropPath
 
+NormType = Callable[[int, float], nn.Module]  # builds a norm from its channels and its first gain
 
-def batch_norm(channels: int, gain: float = 1.0) -> nn.BatchNorm1d:
-    norm = nn.BatchNorm1d(channels)
-    nn.init.constant_(norm.weight, gain)
-    return norm
+
+class BatchNorm(nn.BatchNorm1d):
+    """Its scale starts at `gain`. A coarse level may have a single row, which gets the running statistics."""
+
+    def __init__(self, channels: int, gain: float = 1.0) -> None:
+        super().__init__(channels)
+        nn.init.constant_(self.weight, gain)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.training and len(x) == 1:
+            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
+        return super().forward(x)
 
 
 class PositionProjection(nn.Linear):
@@ -34,9 +46,9 @@ class PositionProjection(nn.Linear):
 class NeighbourShape(nn.Module):
     """Describes the shape of each neighbourhood by how far it reaches in learnt directions."""
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, norm: NormType = BatchNorm) -> None:
         super().__init__()
-        self.directions, self.norm = PositionProjection(channels), batch_norm(channels)
+        self.directions, self.norm = PositionProjection(channels), norm(channels, 1.0)
 
     def forward(self, position: Tensor, neighbours: Neighbours) -> Tensor:
         """[T, C] from `position` [T, 3], in units of about the points' spacing."""
@@ -46,9 +58,9 @@ class NeighbourShape(nn.Module):
 class NeighbourPooling(nn.Module):
     """From a level's features to the next coarser level's."""
 
-    def __init__(self, in_channels: int, channels: int) -> None:
+    def __init__(self, in_channels: int, channels: int, norm: NormType = BatchNorm) -> None:
         super().__init__()
-        self.proj, self.norm = nn.Linear(in_channels, channels, bias=False), batch_norm(channels)
+        self.proj, self.norm = nn.Linear(in_channels, channels, bias=False), norm(channels, 1.0)
 
     def forward(self, x: Tensor, members: Neighbours) -> Tensor:
         """[T, channels] from `x` [S, in_channels], of which each coarse point reads its `members`."""
@@ -64,15 +76,17 @@ class NeighbourLayer(nn.Module):
 
     compilable = ("forward",)
 
-    def __init__(self, channels: int, expansion: int = 2, drop_path: float | None = None) -> None:
+    def __init__(
+        self, channels: int, expansion: int = 2, drop_path: float | None = None, norm: NormType = BatchNorm
+    ) -> None:
         super().__init__()
         self.proj, self.position = nn.Linear(channels, channels, bias=False), PositionProjection(channels)
-        self.norm = batch_norm(channels, gain=0.5)
+        self.norm = norm(channels, 0.5)
         self.mlp = nn.Sequential(
             nn.Linear(channels, expansion * channels),
             nn.GELU(),
             nn.Linear(expansion * channels, channels, bias=False),
-            batch_norm(channels, gain=0.5),
+            norm(channels, 0.5),
         )
         self.drop_path = None if drop_path is None else DropPath(drop_path)
 
