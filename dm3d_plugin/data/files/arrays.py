@@ -47,11 +47,15 @@ def cloud_from_array(array: np.ndarray) -> Cloud:
 
 
 def read_npy(path: Path) -> Cloud:
+    return cloud_from_array(load_npy(path))
+
+
+def load_npy(path: Path) -> np.ndarray:
     with path.open("rb") as stream, decoding("NPY"):
         array = _read_array(stream, path.stat().st_size)
     if array is None:
         raise InputError(f"it {PICKLED}")
-    return cloud_from_array(array)
+    return array
 
 
 def read_npz(path: Path) -> Cloud:
@@ -74,10 +78,10 @@ def read_npz(path: Path) -> Cloud:
         raise InputError(f"it {PICKLED}")
     else:
         raise InputError(f"it is unclear which array holds the points ({', '.join(arrays) or 'none'}). Name it coord")
-    return _with_attributes(cloud, arrays)
+    return with_attributes(cloud, arrays)
 
 
-def _with_attributes(cloud: Cloud, arrays: dict[str, np.ndarray]) -> Cloud:
+def with_attributes(cloud: Cloud, arrays: dict[str, np.ndarray]) -> Cloud:
     """The cloud, with those of the arrays that have a row for each of its points."""
     fields, color, normal = dict(cloud.fields), cloud.color, cloud.normal
     for name, array in arrays.items():
@@ -85,9 +89,9 @@ def _with_attributes(cloud: Cloud, arrays: dict[str, np.ndarray]) -> Cloud:
         if array.size == len(cloud) and not array.dtype.names:
             fields[name] = array.ravel()
         elif rows and name.lower() in COLOR_KEYS and array.shape[1] in (3, 4):
-            color = as_color(array[:, :3])
+            color = as_color(list(array.T[:3]))
         elif rows and name.lower() in NORMAL_KEYS and array.shape[1] == 3:
-            normal = as_normal(array)
+            normal = as_normal(list(array.T))
     if find_triple(fields, COORD):  # Colours and normals may be separate arrays too.
         named = named_cloud(fields)
         color, normal = named.color if color is None else color, named.normal if normal is None else normal

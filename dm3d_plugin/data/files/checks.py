@@ -1,6 +1,6 @@
 """Checks that every format needs. Readers leave the file's name out of their errors: `read_cloud` adds it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager
 
 from dm3d_plugin.errors import InputError
@@ -16,6 +16,11 @@ def check_limit(count: int, what: str = "points") -> None:
 def check_complete(found: int, declared: int, what: str = "points") -> None:
     if found < declared:
         raise InputError(f"it is truncated: {declared:,} {what} are declared, but only {max(found, 0):,} are there")
+
+
+def check_unchanged(count: int, columns: Mapping[str, Sized]) -> None:
+    if any(len(column) != count for column in columns.values()):
+        raise InputError("the input has changed since it was read, or these are not all of its points")
 
 
 def check_padding(tail: bytes) -> None:

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from dm3d_plugin.data.files.units import Unit
 from dm3d_plugin.errors import InputError
 
 UNLABELLED = -1
-LABEL_NAMES = ("label", "labels", "segment", "seg", "semantic", "class", "classification", "part")
+LABEL_NAMES = ("label", "labels", "segment", "seg", "semantic", "class", "classification", "part", "segment20")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,6 +24,9 @@ class Cloud:
     fields: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # the file's columns, in order, each [N]
     faces: np.ndarray | None = None  # [F, 3] int64, for a mesh
     source: Path | None = None
+    unit: Unit | None = None  # of `coord`, if the file states one
+    predicted: frozenset[str] = frozenset()  # the fields that `dm3d predict` wrote
+    color_doubt: str | None = None  # why columns that may hold a colour were not read as one
 
     def __len__(self) -> int:
         return len(self.coord)
@@ -30,40 +34,55 @@ class Cloud:
     @property
     def finite(self) -> np.ndarray:
         """[N] bool: the rows that have a position."""
-        return np.asarray(np.isfinite(self.coord).all(axis=1))
+        x, y, z = self.coord.T
+        return np.asarray(np.isfinite(x) & np.isfinite(y) & np.isfinite(z))
 
     def take(self, rows: np.ndarray) -> Cloud:
         """The points that an index or a mask selects, without faces."""
-        return Cloud(
+        return dataclasses.replace(
+            self,
             coord=self.coord[rows],
             color=None if self.color is None else self.color[rows],
             normal=None if self.normal is None else self.normal[rows],
             fields={name: values[rows] for name, values in self.fields.items()},
-            source=self.source,
+            faces=None,
         )
+
+    def in_metres(self) -> Cloud:
+        """The cloud with `coord` converted from its `unit`. One that states no unit stays as it is."""
+        if self.unit is None or self.unit.is_metre:
+            return self
+        return dataclasses.replace(self, coord=self.unit.to_metres(self.coord), unit=Unit("metre"))
+
+    def without_palette(self) -> Cloud:
+        """The cloud without its colours, if they only show predicted labels."""
+        return dataclasses.replace(self, color=None) if "red" in self.predicted else self
 
     def has_field(self, name: str) -> bool:
         return self._spelling(name) is not None
 
     def field(self, name: str | int) -> np.ndarray:
         """[N] values of a field, by name in any case, or by column number: 1 is the first, and -1 the last."""
-        name, columns = str(name), list(self.fields.values())
-        if (found := name if name in self.fields else self._spelling(name)) is not None:
-            return self.fields[found]
-        if name.removeprefix("-").isdecimal() and 0 < abs(number := int(name)) <= len(columns):
-            return columns[number - 1 if number > 0 else number]
-        raise self._error(f"it has no field {name!r}")
+        return self.fields[self._own_name(name)]
+
+    def label_field(self, name: str | int | None = None) -> str:
+        """The file's own name for a field, or for the first of `LABEL_NAMES` that is present.
+
+        A field that is `predicted` is chosen only if there is no other.
+        """
+        if name is not None:
+            return self._own_name(name)
+        if not (present := list(filter(None, map(self._spelling, LABEL_NAMES)))):
+            raise self._error("no field is named as a label, so say which one holds the labels")
+        return min(present, key=self.predicted.__contains__)
 
     def labels(self, name: str | int | None = None) -> np.ndarray:
-        """[N] labels from the named field, or from the first of `LABEL_NAMES` that is present.
+        """[N] labels from the field that `label_field` gives.
 
         Class names stay strings. Numbers become int64, with `UNLABELLED` where the value is missing.
         """
-        if name is None:
-            name = next(filter(None, map(self._spelling, LABEL_NAMES)), None)
-        if name is None:
-            raise self._error("no field is named as a label, so say which one holds the labels")
-        values = self.field(name)
+        name = self.label_field(name)
+        values = self.fields[name]
         if values.dtype.kind in "OSU":
             return values.astype(str)
         if values.dtype.kind == "f":
@@ -71,6 +90,14 @@ class Cloud:
             if len(fractions := values[values != np.rint(values)]):
                 raise self._error(f"field {name!r} holds {fractions[0]:g}, and labels are whole numbers or names")
         return values.astype(np.int64)
+
+    def _own_name(self, name: str | int) -> str:
+        name, names = str(name), list(self.fields)
+        if (found := name if name in self.fields else self._spelling(name)) is not None:
+            return found
+        if name.removeprefix("-").isdecimal() and 0 < abs(number := int(name)) <= len(names):
+            return names[number - 1 if number > 0 else number]
+        raise self._error(f"it has no field {name!r}")
 
     def _spelling(self, name: str) -> str | None:
         # CloudCompare puts "scalar_" before the names of the fields that it saves.

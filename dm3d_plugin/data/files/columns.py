@@ -16,6 +16,9 @@ COORD = tuple(
 )
 COLOR = tuple(rf"(?:diffuse|colou?r)?(?:{name[0]}|{name})|{name[0]}f" for name in ["red", "green", "blue"])
 NORMAL = tuple(rf"(?:n|normals?){axis}|normals{index}" for index, axis in enumerate("xyz"))
+TWO_COLORS = (
+    "columns {} to {} may be an intensity and a colour, or a colour and a label. Add a first row that names the columns"
+)
 UNITS = re.compile(r"\s*(\(.*?\)|\[.*?\])")
 
 
@@ -41,10 +44,12 @@ def named_cloud(
     if not set(axes) <= set(numeric):
         raise InputError(f"its coordinates ({', '.join(axes)}) are not all numbers")
     color, normal = (find_triple(numeric, patterns) for patterns in (COLOR, NORMAL))
+    with np.errstate(invalid="ignore"):  # signalling NaNs
+        coord = np.stack([fields[name] for name in axes], axis=1, dtype=np.float64, casting="unsafe")
     return Cloud(
-        coord=_stack(fields, axes, np.float64),
-        color=as_color(_stack(fields, color, np.float32)) if color else None,
-        normal=as_normal(_stack(fields, normal, np.float32)) if normal else None,
+        coord=coord,
+        color=as_color([fields[name] for name in color]) if color else None,
+        normal=as_normal([fields[name] for name in normal]) if normal else None,
         fields=fields,
         faces=faces,
     )
@@ -56,43 +61,81 @@ def unnamed_cloud(fields: dict[str, np.ndarray], axes: Sequence[str], intensity_
     After the coordinates, the first three adjacent columns of unit length are the normal, and the first three of whole
     numbers up to 255, or of fractions, are the colour. `intensity_first` is the order of PTS: x y z intensity r g b.
     """
-    coord = named_cloud(fields, axes=axes).coord
+    cloud = named_cloud(fields, axes=axes)
     names = list(fields)
     rest = names[names.index(axes[-1]) + 1 :]
-    if intensity_first and len(rest) % 3 == 1:
-        rest = rest[1:]
-    finite = np.flatnonzero(np.isfinite(coord).all(axis=1))
+    intensity = rest.pop(0) if intensity_first and len(rest) % 3 == 1 else None
+    finite = np.flatnonzero(cloud.finite)
     probe = finite[:: len(finite) // 10_000 + 1]
-    color = normal = None
-    while len(rest) >= 3 and len(probe):
-        triple, rest = rest[:3], rest[1:]
-        if any(fields[name].dtype.kind not in "iuf" for name in triple):
-            continue
-        values = np.stack([fields[name][probe] for name in triple], axis=1).astype(np.float64)
-        if normal is None and np.mean(abs(np.linalg.norm(values, axis=1) - 1) < 0.02) > 0.9:
-            normal, rest = as_normal(_stack(fields, triple, np.float32)), rest[2:]
-        elif color is None and _looks_like_color(values):
-            color, rest = as_color(_stack(fields, triple, np.float32)), rest[2:]
-    return Cloud(coord, color, normal, fields)
+    triples = {  # the values [n, 3] of the three columns from each start
+        start: np.stack([fields[name][probe] for name in rest[start : start + 3]], axis=1).astype(np.float64)
+        for start in range(len(rest) - 2)
+        if len(probe) and all(fields[name].dtype.kind in "iuf" for name in rest[start : start + 3])
+    }
+    normal = next((start for start, values in triples.items() if _looks_like_normal(values)), None)
+    colors = [
+        s for s, values in triples.items() if (normal is None or abs(s - normal) > 2) and _looks_like_color(values)
+    ]
+    color, doubt = next(iter(colors), None), None
+    if color is not None and color + 1 in colors:
+        color = _choose_color(triples, color)
+        doubt = TWO_COLORS.format(rest[colors[0]], rest[colors[0] + 3]) if color is None else None
+    if color == 1 and len(rest) == 4:
+        intensity = rest[0]
+    return Cloud(
+        coord=cloud.coord,
+        color=None if color is None else as_color([fields[name] for name in rest[color : color + 3]]),
+        normal=None if normal is None else as_normal([fields[name] for name in rest[normal : normal + 3]]),
+        fields={"intensity" if name == intensity and name.isdecimal() else name: fields[name] for name in fields},
+        color_doubt=doubt,
+    )
+
+
+def _looks_like_normal(values: np.ndarray) -> bool:
+    return bool(np.mean(abs(np.linalg.norm(values, axis=1) - 1) < 0.02) > 0.9)
 
 
 def _looks_like_color(values: np.ndarray) -> bool:
-    in_range = (values == np.rint(values).clip(0, 255)).all() or (values == values.clip(0, 1)).all()
+    in_range = max(np.mean(values == np.rint(values).clip(0, 255)), np.mean(values == values.clip(0, 1))) > 0.99
     # Two columns of zeros and a label are not a colour.
     return bool(in_range and (values.any(axis=0).sum() > 1 or values.max() == 255))
 
 
-def as_color(values: np.ndarray) -> np.ndarray:
-    """[N, 3] uint8 from colours that run to 1, to 255 or to 65,535."""
-    values = np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
-    brightest = values.max(initial=0)
-    values *= 255 if brightest <= 1 else 1 if brightest <= 255 else 1 / 257
-    return np.rint(values).clip(0, 255).astype(np.uint8)
+def _choose_color(triples: dict[int, np.ndarray], first: int) -> int | None:
+    """Of two triples that overlap, the one whose columns are alike, as a colour's channels are; or None."""
+    columns = np.column_stack([triples[first], triples[first + 1][:, 2]]).T  # [4, n]
+    columns = np.nan_to_num(columns, posinf=0, neginf=0)
+    levels = np.array([len(np.unique(column)) for column in columns])
+    # An outer column is odd if its number of levels, or its top level, is far from those of both inner ones.
+    traits = np.log(np.stack([levels, np.percentile(columns, 99, axis=1).clip(1e-3)]))
+    odd = [(abs(traits[:, 1:3] - traits[:, [end]]) > np.log(3)).all(axis=1).any() for end in (0, 3)]
+    if not any(odd) and levels.min() > 32:
+        likeness = np.corrcoef(columns)[[0, 3], 1:3].mean(axis=1)
+        odd = list((likeness < likeness.max() - 0.3) & (likeness.max() > 0.7))
+    return None if odd[0] == odd[1] else first + int(odd[0])
 
 
-def as_normal(values: np.ndarray) -> np.ndarray:
-    """[N, 3] float32, with zeros where the normal could not be estimated."""
-    return np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
+def as_color(channels: Sequence[np.ndarray]) -> np.ndarray:
+    """[N, 3] uint8 from three columns that run to 1, to 255 or to 65,535. Most values decide which, not the largest."""
+    if all(channel.dtype == np.uint8 for channel in channels):
+        return np.stack(list(channels), axis=1)
+    sample = np.concatenate([channel[:: len(channel) // 100_000 + 1] for channel in channels])
+    lit = sample[np.isfinite(sample) & (sample > 0)]
+    bright = np.percentile(lit, 75, method="lower") if len(lit) else 255
+    scale = np.float32(255 if bright <= 1 else 1 if bright <= 255 else 1 / 257)
+    color = np.empty((len(channels[0]), 3), np.uint8)
+    for out, channel in zip(color.T, channels, strict=True):
+        values = np.nan_to_num(channel.astype(np.float32), copy=False, posinf=0, neginf=0)
+        values *= scale
+        out[:] = np.rint(values, out=values).clip(0, 255, out=values)
+    return color
+
+
+def as_normal(components: Sequence[np.ndarray]) -> np.ndarray:
+    """[N, 3] float32 from three columns, with zeros where the normal could not be estimated."""
+    with np.errstate(invalid="ignore"):
+        normal = np.stack(list(components), axis=1, dtype=np.float32, casting="unsafe")
+    return np.nan_to_num(normal, copy=False, posinf=0, neginf=0)
 
 
 def numbered_fields(table: np.ndarray) -> dict[str, np.ndarray]:
@@ -110,6 +153,12 @@ def record_fields(records: np.ndarray) -> dict[str, np.ndarray]:
     }
 
 
-def _stack(fields: dict[str, np.ndarray], names: Sequence[str], dtype: type) -> np.ndarray:
-    with np.errstate(invalid="ignore"):  # signalling NaNs
-        return np.stack([fields[name] for name in names], axis=1, dtype=dtype, casting="unsafe")
+def as_records(columns: dict[str, np.ndarray], byte_order: str) -> np.ndarray:
+    types = [(name, column.dtype.newbyteorder(byte_order)) for name, column in columns.items()]  # type: ignore[arg-type]
+    return np.rec.fromarrays(list(columns.values()), types)
+
+
+def extended_rows(body: bytes | memoryview, row_bytes: int, records: np.ndarray) -> np.ndarray:
+    """[N, bytes] uint8: the first rows of a binary table, each followed by its record."""
+    rows = np.frombuffer(body, np.uint8, len(records) * row_bytes).reshape(len(records), -1)
+    return np.hstack([rows, np.frombuffer(records.data, np.uint8).reshape(len(records), -1)])

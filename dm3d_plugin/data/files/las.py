@@ -1,55 +1,140 @@
-"""LAS and LAZ, through laspy."""
+"""LAS and LAZ, through laspy. Points are read and written a chunk at a time."""
 
 from __future__ import annotations
 
-import dataclasses
-from itertools import chain, count
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dm3d_plugin.data.files.checks import check_complete, check_limit, decoding
-from dm3d_plugin.data.files.cloud import Cloud
-from dm3d_plugin.data.files.columns import named_cloud
+from dm3d_plugin.data.files.checks import check_complete, check_limit, check_unchanged, decoding
+from dm3d_plugin.data.files.cloud import UNLABELLED, Cloud
+from dm3d_plugin.data.files.columns import NORMAL, as_color, as_normal, find_triple
+from dm3d_plugin.data.files.marks import mark, marked_fields
+from dm3d_plugin.data.files.units import las_unit
 from dm3d_plugin.errors import InputError
 
 if TYPE_CHECKING:
-    from laspy import LasData, LasHeader
+    from laspy import LasHeader, LasReader, ScaleAwarePointRecord
 
 LAS_SUFFIXES = (".las", ".laz")
 VLR_HEADER_BYTES, EVLR_HEADER_BYTES = 54, 60
+CHUNK_POINTS = 500_000
+RGB = ("red", "green", "blue")
+MODEL_FIELDS = ("intensity", "return_number", "number_of_returns", "withheld", "classification", "strength")
+OUR_RECORD, PREDICTED = "dm3d", "Predicted"  # the second starts the description of each dimension that is added
 
 
-def read_las(path: Path) -> Cloud:
-    las = _load(path)
-    names = ["x", "y", "z", *(name for name in las.point_format.dimension_names if name not in ("X", "Y", "Z"))]
-    columns = {name: np.array(las[name]) for name in names}
-    cloud = named_cloud({name: column for name, column in columns.items() if column.ndim == 1}, axes=names[:3])
+def read_las(path: Path, lean: bool = False) -> Cloud:
+    """`lean` leaves out the fields that no model reads, and so takes about 30 bytes a point."""
+    with _open(path) as reader:
+        header = reader.header
+    names = [name for name in header.point_format.dimension_names if name not in ("X", "Y", "Z")]
+    normal_names = find_triple(names, NORMAL) or []
+    names = [name for name in names if not lean or name.lower() in MODEL_FIELDS or name in (*RGB, *normal_names)]
+    # The system provides memory only as it is filled, so a false count in the header costs nothing.
+    coord, columns, start = np.empty((header.point_count, 3)), {}, 0
+    with _open(path, names) as reader:
+        for points in _chunks(reader):
+            rows = slice(start, start := start + len(points))
+            coord[rows, 0], coord[rows, 1], coord[rows, 2] = points.x, points.y, points.z
+            for name in names:
+                values = np.asarray(points[name])
+                if values.ndim == 1:
+                    if name not in columns:
+                        columns[name] = np.empty(len(coord), values.dtype)
+                    columns[name][rows] = values
+    if not len(coord):
+        return Cloud(coord)
     # Many point formats have room for a colour that was never measured.
-    return cloud if cloud.color is None or cloud.color.any() else dataclasses.replace(cloud, color=None)
+    has_color = set(RGB) <= set(columns) and any(columns[name].any() for name in RGB)
+    return Cloud(
+        coord=coord,
+        color=as_color([columns[name] for name in RGB]) if has_color else None,
+        normal=as_normal([columns[name] for name in normal_names]) if normal_names else None,
+        fields=dict(zip("xyz", coord.T, strict=True)) | {n: c for n, c in columns.items() if not (lean and n in RGB)},
+        unit=las_unit(header, np.median(coord[:: len(coord) // 10_000 + 1], axis=0)),
+        predicted=_predicted(header),
+    )
 
 
-def write_las(path: Path, source: Path, labels: np.ndarray) -> str:
-    """Copy `source` with the labels as one more dimension, and return its name."""
+def las_names(path: Path) -> list[str]:
+    with _open(path) as reader:
+        return list(reader.header.point_format.dimension_names)
+
+
+def las_predicted(path: Path) -> frozenset[str]:
+    with _open(path) as reader:
+        return _predicted(reader.header)
+
+
+def extend_las(path: Path, source: Path, columns: dict[str, np.ndarray]) -> None:
+    """Copy `source` with `columns` as extra dimensions. `classification` replaces LAS's own, where it has a label."""
     import laspy
 
-    las = _load(source)
-    if len(las.points) != len(labels):
-        raise InputError(f"{source} has changed since it was read")
-    taken = {name.lower() for name in las.point_format.dimension_names}
-    names = chain(["label", "predicted_label"], (f"predicted_label_{number}" for number in count(2)))
-    name = next(name for name in names if name not in taken)
-    # A cloud-optimised file's index points at byte offsets, which the new dimension moves.
-    for records in (las.header.vlrs, las.header.evlrs or []):
-        records[:] = [record for record in records if record.user_id != "copc"]
-    las.add_extra_dim(laspy.ExtraBytesParams(name, "int32", description="Predicted class"))
-    las[name] = labels
-    las.write(path)
-    return name
+    with _open(source) as reader:
+        check_unchanged(reader.header.point_count, columns)
+        header = copy.deepcopy(reader.header)
+        _check_codes(header, columns.get("classification"))
+        # A cloud-optimised file's index points at byte offsets, which the new dimensions move.
+        for records in (header.vlrs, header.evlrs or []):
+            records[:] = [record for record in records if record.user_id not in ("copc", OUR_RECORD)]
+        text = mark({*columns, *_predicted(reader.header)})
+        header.vlrs.append(laspy.VLR(OUR_RECORD, 1, "Predicted fields", text.encode()))
+        added = [name for name in columns if name != "classification"]
+        kinds = {name: "class" if columns[name].dtype.kind == "i" else "confidence" for name in added}
+        header.add_extra_dims([laspy.ExtraBytesParams(n, columns[n].dtype, f"{PREDICTED} {kinds[n]}") for n in added])
+        with laspy.open(path, mode="w", header=header) as writer:
+            start = 0
+            for points in _chunks(reader):
+                rows = slice(start, start := start + len(points))
+                extended = laspy.ScaleAwarePointRecord.zeros(len(points), header=header)
+                _bytes(extended)[:, : points.array.itemsize] = _bytes(points)
+                for name, column in columns.items():
+                    kept = column[rows] if name in added else points.classification
+                    extended[name] = np.where(column[rows] == UNLABELLED, kept, column[rows])
+                writer.write_points(extended)
+            if header.evlrs:
+                writer.write_evlrs(header.evlrs)
 
 
-def _load(path: Path) -> LasData:
+def _check_codes(header: LasHeader, codes: np.ndarray | None) -> None:
+    largest = header.point_format.dimension_by_name("classification").max
+    if codes is not None and codes.max() > largest:
+        raise InputError(
+            f"the classification of LAS point format {header.point_format.id} holds codes up to {largest}, and the "
+            f"model gave {codes.max()}. Leave out --field, and the labels go into an extra dimension"
+        )
+
+
+def _bytes(points: ScaleAwarePointRecord) -> np.ndarray:
+    return points.array.view(np.uint8).reshape(len(points), -1)
+
+
+def _predicted(header: LasHeader) -> frozenset[str]:
+    """Other programs may drop our record and keep the dimensions' descriptions, or the reverse."""
+    records = (record.record_data for record in header.vlrs if record.user_id == OUR_RECORD)
+    described = (each.name for each in header.point_format.extra_dimensions if each.description.startswith(PREDICTED))
+    return marked_fields(b"\n".join(records)).union(described)
+
+
+def _chunks(reader: LasReader) -> Iterator[ScaleAwarePointRecord]:
+    found, declared = 0, reader.header.point_count
+    while found < declared:
+        with decoding("LAS"):
+            points = reader.read_points(CHUNK_POINTS)
+        found += len(points)
+        if len(points) < CHUNK_POINTS:
+            check_complete(found, declared)
+        yield points
+
+
+@contextmanager
+def _open(path: Path, names: list[str] | None = None) -> Iterator[LasReader]:
+    """A reader whose header fits the file. With `names`, other dimensions may stay compressed."""
     import laspy
 
     with path.open("rb") as stream:
@@ -61,9 +146,18 @@ def _load(path: Path) -> LasData:
         with laspy.open(path, read_evlrs=False) as reader:
             check_limit(reader.header.point_count)
             _check_size(path, reader.header)
-        las = laspy.read(path)
-    check_complete(len(las.points), reader.header.point_count)
-    return las
+        reader = laspy.open(path, decompression_selection=_layers(reader.header, names))
+    with reader:
+        yield reader
+
+
+def _layers(header: LasHeader, names: list[str] | None) -> Any:
+    from laspy import DecompressionSelection as Layers
+
+    if names is None or "gps_time" in names:
+        return Layers.all()
+    layers = Layers.base() | Layers.Z | Layers.CLASSIFICATION | Layers.FLAGS | Layers.INTENSITY | Layers.RGB
+    return layers | Layers.ALL_EXTRA_BYTES if set(names) & set(header.point_format.extra_dimension_names) else layers
 
 
 def _check_size(path: Path, header: LasHeader) -> None:

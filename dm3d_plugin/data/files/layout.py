@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import takewhile
 
 from dm3d_plugin.data.files.columns import COLOR, COORD, NORMAL, UNITS, find_triple, plain_name
 from dm3d_plugin.data.files.lines import MISSING, Line, line_error, to_number
@@ -51,6 +52,7 @@ def find_layout(sample: list[Line]) -> Layout:
     start = sample.index(first)
     filled = max(i + 1 for cells in rows.values() if _is_point(cells, width) for i in range(len(cells)) if cells[i])
     header, names = _find_header(sample[:start], separator, width, filled)
+    _check_no_point_is_skipped([line for line in content if line < first], header, width)
     if header:  # Rows of empty cells straight after a header are points without a position.
         while sample[start - 1] in rows and rows[sample[start - 1]] == [""] * width:
             start -= 1
@@ -78,7 +80,7 @@ def _count_numbers(cells: list[str]) -> int:
 
 
 def _fit(lines: list[Line], separator: str | None) -> float:
-    """The share of numbers among the cells, summed over the rows that could be points."""
+    """The fraction of numbers among the cells, summed over the rows that could be points."""
     rows = [[cell for cell in split(text, separator) if cell] for _, text in lines[-40:]]
     return sum(numbers / len(cells) for cells in rows if (numbers := _count_numbers(cells)) >= 3)
 
@@ -91,6 +93,17 @@ def _is_point(cells: list[str], width: int) -> bool:
     if len(cells) == width and all(map(MISSING.fullmatch, cells)):
         return any(cells)
     return numbers >= 2 and (len(cells) == width or _is_number(cells[0]))
+
+
+def _check_no_point_is_skipped(preamble: list[Line], header: str | None, width: int) -> None:
+    """A row of numbers below the header, or straight above the points, is a faulty point and no title."""
+    below_header = list(takewhile(lambda line: line[1] != header, reversed(preamble)))
+    has_header = len(below_header) < len(preamble)
+    for line in below_header if has_header else below_header[:1]:
+        numbers = re.findall(r"(?<![\w.])\d+(?:\.\d+)?", line[1])
+        is_point = len(numbers) >= max(width - 1, 3) and any("." in number for number in numbers)
+        if (has_header and len(numbers) >= 2) or (is_point and len(re.findall(r"[^\W\d]+", line[1])) <= 2):
+            raise line_error(line, "this may be a point with text among its numbers. Fix it, or put # before it")
 
 
 def _find_header(preamble: list[Line], separator: str | None, width: int, filled: int) -> tuple[str | None, list[str]]:

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice, takewhile
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +32,6 @@ def open_lines(path: Path, comments: bool = False) -> Iterator[Iterator[Line]]:
             if not comments:
                 texts = (text if "#" not in text else re.split(r"(?<!1\.)#", text)[0] for text in stream)
             yield ((number, text) for number, text in enumerate(texts, 1) if text and not text.isspace())
-    _check_last_number(path)
 
 
 def blocks(lines: Iterable[Line]) -> Iterator[list[Line]]:
@@ -100,19 +99,11 @@ def read_numbers(lines: Iterator[Line], count: int, width: int, what: str = "poi
     return np.concatenate([np.empty((0, width)), *parts])
 
 
-def _check_last_number(path: Path) -> None:
-    """A file cut inside its last number still parses. That shows if the rows above have fixed decimals."""
-    with path.open("rb") as stream:
-        stream.seek(max(path.stat().st_size - 4096, 0))
-        *above, last = (re.split(rb"[\s,;|]+", row.strip()) for row in stream.read().split(b"\n")[-30:])
-    if not re.fullmatch(rb"-?[\d.]*([eE][-+]?\d*)?", last[-1]) or len(last) < 3:
-        return
-    keyword = last[0] if last[0].isalpha() else None  # OBJ's rows are of several kinds
-    alike = takewhile(lambda row: len(row) == len(last) and keyword in (None, row[0]), reversed(above))
-    decimals = [row[-1].partition(b".")[2] for row in alike]
-    lengths = set(map(len, decimals))
-    padded = any(digits.endswith(b"0") or b"e" in digits.lower() for digits in decimals)
-    # A few short numbers may have been typed by hand.
-    fixed = len(lengths) == 1 and padded and len(decimals) >= (2 if min(lengths) >= 4 else 8)
-    if fixed and min(lengths) >= 2 and len(last[-1].partition(b".")[2]) < min(lengths):
-        raise InputError(f"it is truncated: its last line stops within a number, at {last[-1].decode()!r}")
+def extended_lines(lines: Iterator[Line], columns: dict[str, np.ndarray], skip: int = 0) -> Iterator[bytes]:
+    """All the lines. After the first `skip`, each has the next row of `columns` added, for as long as they last."""
+    yield from (f"{text.rstrip()}\n".encode() for _, text in islice(lines, skip))
+    pattern = "%s" + "".join(" %.4g" if column.dtype.kind == "f" else " %d" for column in columns.values()) + "\n"
+    for start in range(0, min(map(len, columns.values())), BLOCK_LINES):
+        rows = zip(*(column[start : start + BLOCK_LINES].tolist() for column in columns.values()), strict=True)
+        yield "".join(pattern % (line[1].rstrip(), *row) for row, line in zip(rows, lines, strict=False)).encode()
+    yield from (f"{text.rstrip()}\n".encode() for _, text in lines)

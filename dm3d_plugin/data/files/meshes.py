@@ -1,6 +1,11 @@
-"""OFF, OBJ and STL. Mesh libraries reorder vertices or pass over a short file, so NumPy reads these rows."""
+"""STL through trimesh, and OFF and OBJ through NumPy.
 
+trimesh drops an OFF file's colours and normals. In OBJ, it misreads relative indices and drops or repeats vertices.
+"""
+
+import io
 import re
+from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
@@ -22,8 +27,7 @@ from dm3d_plugin.data.files.polygons import NO_FACES, read_polygons, triangulate
 from dm3d_plugin.errors import InputError
 
 XYZ, NORMAL, RGB = ["x", "y", "z"], ["nx", "ny", "nz"], ["red", "green", "blue"]
-STL_HEADER_BYTES = 84
-STL_TRIANGLE = np.dtype([("normal", "<f4", 3), ("corners", "<f4", (3, 3)), ("attribute", "<u2")])
+STL_HEADER_BYTES, STL_TRIANGLE_BYTES = 84, 50
 TEXT_BYTES_A_POINT = 300  # more than a vertex takes in OBJ or STL, with its share of the faces
 
 
@@ -57,7 +61,7 @@ def read_obj(path: Path) -> Cloud:
     vertices: list[np.ndarray] = []
     normals, faces, count = [np.empty((0, 3))], [NO_FACES], 0
     with open_lines(path) as lines:
-        for block in blocks(lines):
+        for block in blocks(_continued(lines)):
             rows: dict[str, list[Line]] = {"v": [], "vn": [], "f": []}
             defined = []  # how many vertices come before each face
             for number, text in block:
@@ -95,36 +99,36 @@ def read_stl(path: Path) -> Cloud:
     if len(start) < STL_HEADER_BYTES or b"\0" not in start and path.stat().st_size < 2**24:
         raise InputError("it is truncated or not in STL format")
     declared = int.from_bytes(start[80:STL_HEADER_BYTES], "little")
-    found = (path.stat().st_size - STL_HEADER_BYTES) // STL_TRIANGLE.itemsize
-    checks.check_complete(found, declared, "triangles")
+    checks.check_complete((path.stat().st_size - STL_HEADER_BYTES) // STL_TRIANGLE_BYTES, declared, "triangles")
     checks.check_limit(3 * declared)
-    end = STL_HEADER_BYTES + declared * STL_TRIANGLE.itemsize
-    checks.check_padding(np.fromfile(path, np.uint8, 4096, offset=end).tobytes())
-    corners = np.fromfile(path, STL_TRIANGLE, declared, offset=STL_HEADER_BYTES)["corners"].reshape(-1, 3)
+    with path.open("rb") as stream:
+        corners = _stl_corners(stream.read(STL_HEADER_BYTES + declared * STL_TRIANGLE_BYTES))
+        checks.check_padding(stream.read(4096))
     return named_cloud(_fields(corners, XYZ), np.arange(len(corners)).reshape(-1, 3))
 
 
 def _read_text_stl(path: Path) -> Cloud:
     """Corners at the same position become one vertex, numbered in order of first appearance."""
     _check_text_size(path)
-    parts, last = [np.empty((0, 3))], ""
     with open_lines(path) as lines:
-        for block in blocks(lines):
-            rows = [(n, text.lstrip()[6:]) for n, text in block if text.lstrip()[:6].lower() == "vertex"]
-            last = block[-1][1]
-            if rows and all(text.strip() for _, text in rows):
-                parts.append(parse_numbers(rows, 3))
-            elif rows:
-                raise InputError("it is truncated: a vertex has no coordinates")
-    corners = np.concatenate(parts)
-    if not re.match(r"\s*end\s?solid", last, re.IGNORECASE):
+        text = "".join(text for _, text in lines).lower().replace(",", ".")
+    if not re.match(r"\s*end\s?solid", text.rstrip().rpartition("\n")[2]):
         raise InputError("it is truncated: its last line is not endsolid")
-    checks.check_limit(len(corners))
-    if len(corners) % 3:
-        raise InputError(f"its {len(corners):,} vertices do not make whole triangles")
+    rows = re.findall(r"^\s*(vertex.*\n)", text, re.MULTILINE)
+    checks.check_limit(len(rows))
+    corners = _stl_corners("".join(["solid\n", *rows, "endsolid"]).encode(errors="replace"))
+    if len(corners) != len(rows) or len(corners) % 3:
+        raise InputError(f"its {len(rows):,} vertices do not make whole triangles")
     _, first, inverse = np.unique((corners + 0.0).view("V24").ravel(), return_index=True, return_inverse=True)
     kept = np.sort(first)
     return named_cloud(_fields(corners[kept], XYZ), np.searchsorted(kept, first)[inverse].reshape(-1, 3))
+
+
+def _stl_corners(content: bytes) -> np.ndarray:
+    from trimesh.exchange.stl import load_stl
+
+    with checks.decoding("STL"):
+        return load_stl(io.BytesIO(content)).get("vertices", np.empty((0, 3)))
 
 
 def _fields(table: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
@@ -134,6 +138,14 @@ def _fields(table: np.ndarray, names: list[str]) -> dict[str, np.ndarray]:
 
 def _check_text_size(path: Path) -> None:
     checks.check_limit(path.stat().st_size // TEXT_BYTES_A_POINT, "points or more, judging by its size")
+
+
+def _continued(lines: Iterator[Line]) -> Iterator[Line]:
+    """OBJ's rows, which go on in the next line after a backslash."""
+    for number, text in lines:
+        while "\\" in text and text.rstrip().endswith("\\") and text.lstrip().startswith(("v", "f")):
+            text = f"{text.rstrip()[:-1]} {next(lines, (0, ''))[1]}"
+        yield number, text
 
 
 def _obj_vertices(rows: list[Line]) -> np.ndarray:
@@ -150,7 +162,8 @@ def _obj_vertices(rows: list[Line]) -> np.ndarray:
 def _obj_faces(rows: list[Line], defined: list[int]) -> np.ndarray:
     """[F, 3] triangles. OBJ counts vertices from 1, or back from the last one defined."""
     corners = rows[-1][1].split()
-    if not rows[-1][1].endswith("\n") and (corners[-1].count("/") < corners[0].count("/") or corners[-1][-1] == "/"):
+    first, last = (len(re.sub(r"-?\d+", "0", corner)) for corner in (corners[0], corners[-1]))
+    if not rows[-1][1].endswith("\n") and last < first:
         raise line_error(rows[-1], "the face is truncated")
     texts = re.sub(r"/\S*", "", "\n".join(text.strip() for _, text in rows)).split("\n")
     try:

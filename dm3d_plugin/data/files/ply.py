@@ -1,65 +1,166 @@
-"""PLY, through plyfile. NumPy takes over the rows of a text file, which plyfile parses one at a time."""
+"""PLY. NumPy reads rows of one size, and trimesh a binary file's faces.
 
-from __future__ import annotations
+trimesh would round a text file's map coordinates to their declared type, and it refuses polygons of several sizes.
+"""
 
+import dataclasses
 import io
 import re
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import dropwhile
+from dataclasses import dataclass
+from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dm3d_plugin.data.files.checks import check_complete, check_limit, check_padding, decoding
+from dm3d_plugin.data.files.checks import check_complete, check_limit, check_padding, check_unchanged, decoding
 from dm3d_plugin.data.files.cloud import Cloud
-from dm3d_plugin.data.files.columns import named_cloud, record_fields
-from dm3d_plugin.data.files.lines import check_exhausted, declared_blocks, open_lines, read_numbers
+from dm3d_plugin.data.files.columns import as_records, extended_rows, named_cloud, record_fields
+from dm3d_plugin.data.files.lines import (
+    Line,
+    check_exhausted,
+    declared_blocks,
+    extended_lines,
+    line_error,
+    open_lines,
+    read_numbers,
+)
+from dm3d_plugin.data.files.marks import mark, marked_fields
 from dm3d_plugin.data.files.polygons import read_polygons, triangulate
 from dm3d_plugin.errors import InputError
 
-if TYPE_CHECKING:
-    from plyfile import PlyData
-
 MAX_HEADER_BYTES = 1 << 20
 CORNER_LISTS = ("vertex_indices", "vertex_index")
-ELEMENT = re.compile(r"^element (\S+) (\d+)$", re.MULTILINE)
+BYTE_ORDERS: dict[str, Any] = {"ascii": "=", "binary_little_endian": "<", "binary_big_endian": ">"}
+TYPES = {
+    "char": "int8", "uchar": "uint8", "short": "int16", "ushort": "uint16",
+    "int": "int32", "uint": "uint32", "float": "float32", "double": "float64",
+}  # fmt: skip
+TYPE_NAMES = {numpy_name: name for name, numpy_name in TYPES.items()}
+Columns = dict[str, Any]  # an array for each plain property, and a sequence of rows for each list
+
+
+class Property(NamedTuple):
+    name: str
+    dtype: np.dtype
+    length_dtype: np.dtype | None  # for a list
+
+
+@dataclass
+class Element:
+    name: str
+    count: int
+    properties: list[Property]
+    last_line: int  # of its part of the header
+
+    @property
+    def has_lists(self) -> bool:
+        return any(each.length_dtype is not None for each in self.properties)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """Of a row whose lists are empty."""
+        return np.dtype([(name, dtype if length is None else length) for name, dtype, length in self.properties])
+
+
+class Header:
+    def __init__(self, path: Path) -> None:
+        with path.open("rb") as stream:
+            start = stream.read(MAX_HEADER_BYTES)
+        magic = re.match(rb"(?:\xef\xbb\xbf)?\s*ply[ \t]*(\r\n|\n|\r)", start, re.IGNORECASE)
+        if magic is None:
+            raise InputError("it is not in PLY format, which starts with the line 'ply' in ASCII")
+        # A binary body may itself start with a line feed, so the header's own line ending decides where it starts.
+        end = re.search(rb"[\r\n][ \t]*end_header[ \t]*(\r\n|\n" + (rb"|\r)" if magic[1] == b"\r" else rb")"), start)
+        if end is None:
+            raise InputError("it is truncated: its header has no end_header line")
+        self.size = end.end()
+        self.lines = [line.strip() for line in start[magic.end() : end.start()].splitlines() if line.strip()]
+        self.predicted = marked_fields(start[: self.size])
+        rows = [line.decode(errors="backslashreplace").split() or [""] for line in self.lines]
+        self.format = next((row[1] for row in rows if row[0] == "format" and len(row) > 1), "")
+        if self.format not in BYTE_ORDERS:
+            raise InputError(f"its header names no known format: {', '.join(BYTE_ORDERS)}")
+        self.elements: list[Element] = []
+        with decoding("PLY"):
+            for number, row in enumerate(rows):
+                if row[0] == "element":
+                    self.elements.append(Element(row[1], int(np.uint64(row[2])), [], number))
+                elif row[0] == "property":
+                    length = self._dtype(row[2]) if row[1] == "list" else None
+                    self.elements[-1].properties.append(Property(row[-1], self._dtype(row[-2]), length))
+                    self.elements[-1].last_line = number
+        if not (vertices := [element for element in self.elements if element.name == "vertex"]):
+            raise InputError("its header declares no element named vertex")
+        self.vertex = vertices[0]
+        check_limit(self.vertex.count)
+
+    def _dtype(self, name: str) -> np.dtype:
+        if name not in TYPES and not re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)", name):
+            raise InputError(f"its header has a property of the unknown type {name!r}")
+        return np.dtype("uint8" if name == "bool" else TYPES.get(name, name)).newbyteorder(BYTE_ORDERS[self.format])
 
 
 def read_ply(path: Path) -> Cloud:
-    from plyfile import PlyData
-
-    header, body_start = _read_header(path)
-    counts = {name: int(count) for name, count in ELEMENT.findall(header)}
-    if "vertex" not in counts:
-        raise InputError("its header declares no element named vertex")
-    check_limit(counts["vertex"])
-    with decoding("PLY"):  # With every count at zero, plyfile reads the header alone.
-        schema = PlyData.read(io.BytesIO(ELEMENT.sub(r"element \1 0", header).encode()))
-    if schema.text and _has_plain_rows(schema):
-        return _read_text(path, schema, counts)
-
-    available = path.stat().st_size - body_start
-    for element in () if schema.text else schema:
-        row_bytes = sum(np.dtype(getattr(p, "len_dtype", p.val_dtype)).itemsize for p in element.properties)
-        check_complete(available // max(row_bytes, 1), counts[element.name] * bool(row_bytes), f"{element.name} rows")
-        available -= row_bytes * counts[element.name]
-    with decoding("PLY"):
-        data = _read_body(path, header, body_start)
-    corners = next((name for name in CORNER_LISTS if "face" in data and name in data["face"]), None)
-    return named_cloud(record_fields(data["vertex"].data), triangulate(data["face"][corners]) if corners else None)
+    header = Header(path)
+    if header.format == "ascii":
+        with open_lines(path) as lines:
+            _skip_header(lines)
+            data = {element.name: _read_text(lines, element) for element in header.elements}
+            check_exhausted(lines)
+    else:
+        body, data = memoryview(path.read_bytes())[header.size :], {}
+        with decoding("PLY"):
+            for element in header.elements:
+                data[element.name], size = _read_binary(body, element, header)
+                body = body[size:]
+        check_padding(bytes(body[:4096]))
+    fields = {name: data["vertex"][name] for name, _, length in header.vertex.properties if length is None}
+    corners = next((data["face"][name] for name in CORNER_LISTS if name in data.get("face", ())), None)
+    cloud = named_cloud(fields, None if corners is None else triangulate(corners))
+    return dataclasses.replace(cloud, predicted=header.predicted)
 
 
-def write_ply(path: Path, columns: dict[str, np.ndarray], faces: np.ndarray | None) -> None:
-    """Write a binary file whose vertex properties are `columns`: each [N], of uint8, int32, float32 or float64."""
-    types = {"uint8": "uchar", "int32": "int", "float32": "float", "float64": "double"}
-    vertices = np.rec.fromarrays(list(columns.values()), [(n, c.dtype.newbyteorder("<")) for n, c in columns.items()])
-    header = ["ply", "format binary_little_endian 1.0", f"element vertex {len(vertices)}"]
-    header += [f"property {types[column.dtype.name]} {name}" for name, column in columns.items()]
-    if faces is not None:
-        header += [f"element face {len(faces)}", "property list uchar int vertex_indices"]
+def ply_names(path: Path) -> list[str]:
+    return [each.name for each in Header(path).vertex.properties]
+
+
+def extend_ply(path: Path, source: Path, columns: dict[str, np.ndarray]) -> None:
+    """Copy `source` as it is, with `columns` as the last properties of its vertices."""
+    header = Header(source)
+    vertex, before = header.vertex, header.elements[: header.elements.index(header.vertex)]
+    check_unchanged(vertex.count, columns)
+    texts = [*header.lines[: vertex.last_line + 1], *_declared(columns), *header.lines[vertex.last_line + 1 :]]
+    texts.insert(1, f"comment {mark(columns)}".encode())
     with path.open("wb") as stream:
-        stream.write("\n".join([*header, "end_header\n"]).encode())
+        stream.write(b"\n".join([b"ply", *texts, b"end_header\n"]))
+        if header.format == "ascii":
+            with open_lines(source) as lines:
+                _skip_header(lines)
+                stream.writelines(extended_lines(lines, columns, sum(element.count for element in before)))
+            return
+        body, records = memoryview(source.read_bytes())[header.size :], as_records(columns, BYTE_ORDERS[header.format])
+        for element in before:
+            body = body[stream.write(body[: _read_binary(body, element, header)[1]]) :]
+        if vertex.has_lists:
+            for row in range(vertex.count):
+                body = body[stream.write(body[: _read_ragged(body, vertex, 1)[1]]) :]
+                stream.write(records[row : row + 1].tobytes())
+        else:
+            stream.write(extended_rows(body, vertex.dtype.itemsize, records).data)
+            body = body[vertex.count * vertex.dtype.itemsize :]
+        stream.write(body)
+
+
+def write_ply(path: Path, columns: dict[str, np.ndarray], faces: np.ndarray | None, predicted: Sequence[str]) -> None:
+    """Write a binary file whose vertex properties are `columns`, each [N] of a type in `TYPES`."""
+    vertices = as_records(columns, "<")
+    start = ["ply", "format binary_little_endian 1.0", f"comment {mark(predicted)}", f"element vertex {len(vertices)}"]
+    end = [] if faces is None else [f"element face {len(faces)}", "property list uchar int vertex_indices"]
+    with path.open("wb") as stream:
+        stream.write(b"\n".join([*map(str.encode, start), *_declared(columns), *map(str.encode, end), b"end_header\n"]))
         vertices.tofile(stream)
         if faces is not None:
             rows = np.empty(len(faces), [("size", "u1"), ("corners", "<i4", 3)])
@@ -67,75 +168,78 @@ def write_ply(path: Path, columns: dict[str, np.ndarray], faces: np.ndarray | No
             rows.tofile(stream)
 
 
-def _read_header(path: Path) -> tuple[str, int]:
-    """The header as plyfile needs it (ASCII, with no comments or blank lines), and the offset of what follows."""
-    with path.open("rb") as stream:
-        start = stream.read(MAX_HEADER_BYTES)
-    magic = re.match(rb"(?:\xef\xbb\xbf)?\s*ply[ \t]*(\r\n|\n|\r)", start, re.IGNORECASE)
-    if magic is None:
-        raise InputError("it is not in PLY format, which starts with the line 'ply' in ASCII")
-    # A binary body may itself start with a line feed, so the header's own line ending decides where it starts.
-    end = re.search(rb"[\r\n][ \t]*end_header[ \t]*(\r\n|\n" + (rb"|\r)" if magic[1] == b"\r" else rb")"), start)
-    if end is None:
-        raise InputError("it is truncated: its header has no end_header line")
-    rows = [row.decode("ascii", "backslashreplace").split() for row in start[magic.end() : end.start()].splitlines()]
-    kept = [" ".join(row) for row in rows if row and row[0] in ("format", "element", "property")]
-    if not kept or not re.fullmatch(r"format (ascii|binary_(little|big)_endian) \S+", kept[0]):
-        raise InputError("its header names no known format: ascii, binary_little_endian or binary_big_endian")
-    return "\n".join(["ply", *kept, "end_header\n"]), end.end()
+def _declared(columns: dict[str, np.ndarray]) -> list[bytes]:
+    return [f"property {TYPE_NAMES[column.dtype.name]} {name}".encode() for name, column in columns.items()]
 
 
-def _has_plain_rows(schema: PlyData) -> bool:
-    """Whether a vertex is a fixed number of values, and a face starts with its corners."""
-    face = schema["face"].properties if "face" in schema else ()
-    return not schema["vertex"].dtype().hasobject and (not face or face[0].name in CORNER_LISTS)
+def _skip_header(lines: Iterator[Line]) -> None:
+    next(dropwhile(lambda line: line[1].strip() != "end_header", lines))
 
 
-def _read_text(path: Path, schema: PlyData, counts: dict[str, int]) -> Cloud:
+def _read_text(lines: Iterator[Line], element: Element) -> Columns:
     """Values stay float64 whatever type is declared, so that map coordinates keep every digit that was written."""
-    fields, faces = {}, None
-    with open_lines(path) as lines:
-        next(dropwhile(lambda line: line[1].strip() != "end_header", lines))
-        for element in schema:
-            names, count = [prop.name for prop in element.properties], counts[element.name]
-            if element.name == "vertex":
-                fields = dict(zip(names, read_numbers(lines, count, len(names), "vertices").T, strict=True))
-            elif element.name == "face":
-                faces = read_polygons(lines, count)
-            else:
-                for _ in declared_blocks(lines, count, f"{element.name} rows"):
-                    pass
-        check_exhausted(lines)
-    return named_cloud(fields, faces)
+    names = [each.name for each in element.properties]
+    if element.name == "vertex" and not element.has_lists:
+        return dict(zip(names, read_numbers(lines, element.count, len(names), "vertices").T, strict=True))
+    if element.name == "face" and names and names[0] in CORNER_LISTS:
+        return {names[0]: read_polygons(lines, element.count)}
+    rows = []
+    for line in chain.from_iterable(declared_blocks(lines, element.count * bool(names), f"{element.name} rows")):
+        if element.name in ("vertex", "face"):
+            cells = map(float, line[1].split())
+            try:
+                rows.append(_row(element, lambda _, count: np.fromiter(islice(cells, count), float, count)))  # noqa: B023
+            except ValueError:
+                raise line_error(line, "the row is truncated, or holds something other than numbers") from None
+    return _columns(element, rows)
 
 
-class _WithHeader(io.BufferedReader):
-    """A file's body, which plyfile can map into memory, behind another header."""
-
-    def __init__(self, path: Path, header: str, body_start: int) -> None:
-        super().__init__(io.FileIO(path))
-        self.seek(body_start)
-        self.header = io.BytesIO(header.encode())
-
-    def read(self, size: int | None = -1) -> bytes:
-        return self.header.read(size) or super().read(size)
-
-    def readline(self, size: int | None = -1) -> bytes:
-        return self.header.readline(size) or super().readline(size)
+def _read_binary(body: memoryview, element: Element, header: Header) -> tuple[Columns, int]:
+    """The element at the start of `body`, and its size in bytes."""
+    if element.count == 0 or not element.properties:
+        return _columns(element, []), 0
+    check_complete(len(body) // element.dtype.itemsize, element.count, f"{element.name} rows")
+    if not element.has_lists:
+        return record_fields(np.frombuffer(body, element.dtype, element.count)), element.count * element.dtype.itemsize
+    size = element.count * _read_ragged(body, element, 1)[1]
+    with suppress(ValueError):
+        return _read_even_lists(body[:size], element, header), size
+    return _read_ragged(body, element, element.count)
 
 
-def _read_body(path: Path, header: str, body_start: int) -> PlyData:
-    from plyfile import PlyData, PlyElementParseError
+def _read_even_lists(body: memoryview, element: Element, header: Header) -> Columns:
+    """All rows at once, or a ValueError unless each list is as long as in the first row."""
+    from trimesh.exchange.ply import load_ply
 
-    def read(list_sizes: dict[str, int]) -> PlyData:
-        with _WithHeader(path, header, body_start) as stream:
-            data = PlyData.read(stream, known_list_len={"face": list_sizes})
-            if not data.text:
-                check_padding(stream.read(4096))
-            return data
+    lines = ["ply", f"format {header.format} 1.0", f"element rows {element.count}"]
+    for name, dtype, length in element.properties:
+        lines.append(f"property {'' if length is None else f'list {length.name} '}{dtype.name} {name}")
+    loaded = load_ply(io.BytesIO("\n".join([*lines, "end_header\n"]).encode() + body), skip_materials=True)
+    rows = loaded["metadata"]["_ply_raw"]["rows"]["data"]
+    lists = {name: rows[name] for name, _, length in element.properties if length is not None}
+    if any(np.ptp(values["f0"]) for values in lists.values()):
+        raise ValueError("lists of several lengths")
+    return record_fields(rows) | {name: values["f1"].reshape(len(rows), -1) for name, values in lists.items()}
 
-    # plyfile reads faces at once if it is told their size, and fails if that was wrong.
-    for size in (3, 4):
-        with suppress(PlyElementParseError):
-            return read(dict.fromkeys(CORNER_LISTS, size) | {"texcoord": 2 * size})
-    return read({})
+
+def _read_ragged(body: memoryview, element: Element, count: int) -> tuple[Columns, int]:
+    offset = 0
+
+    def take(dtype: np.dtype, length: int) -> np.ndarray:
+        nonlocal offset
+        offset += length * dtype.itemsize
+        return np.frombuffer(body, dtype, length, offset - length * dtype.itemsize)
+
+    return _columns(element, [_row(element, take) for _ in range(count)]), offset
+
+
+def _row(element: Element, take: Callable[[np.dtype, int], np.ndarray]) -> list[Any]:
+    return [
+        take(dtype, 1)[0] if length is None else take(dtype, int(take(length, 1)[0]))
+        for _, dtype, length in element.properties
+    ]
+
+
+def _columns(element: Element, rows: list[list[Any]]) -> Columns:
+    columns = {each: [row[index] for row in rows] for index, each in enumerate(element.properties)}
+    return {name: np.array(values) if length is None else values for (name, _, length), values in columns.items()}

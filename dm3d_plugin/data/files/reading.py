@@ -3,37 +3,56 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from dm3d_plugin.data.files.arrays import read_npy, read_npz
+from dm3d_plugin.data.files.arrays import read_npz
 from dm3d_plugin.data.files.cloud import Cloud
-from dm3d_plugin.data.files.las import LAS_SUFFIXES, read_las
+from dm3d_plugin.data.files.las import LAS_SUFFIXES, las_predicted, read_las
+from dm3d_plugin.data.files.marks import marked_fields
 from dm3d_plugin.data.files.meshes import read_obj, read_off, read_stl
+from dm3d_plugin.data.files.parts import (
+    COORD_FILE,
+    SWEEP_FOLDER,
+    is_sweep,
+    read_arrays,
+    read_sweep,
+    read_table,
+    source_files,
+)
 from dm3d_plugin.data.files.pcd import read_pcd
 from dm3d_plugin.data.files.ply import read_ply
-from dm3d_plugin.data.files.text import read_text
+from dm3d_plugin.data.files.text import TEXT_SUFFIXES
 from dm3d_plugin.errors import InputError
 
-READERS: dict[str, Callable[[Path], Cloud]] = {
+FORMATS: dict[str, Callable[[Path], Cloud]] = {
     ".ply": read_ply,
     ".pcd": read_pcd,
     **dict.fromkeys(LAS_SUFFIXES, read_las),
     ".off": read_off,
     ".obj": read_obj,
     ".stl": read_stl,
-    ".npy": read_npy,
+    ".npy": read_arrays,
     ".npz": read_npz,
-    **dict.fromkeys([".xyz", ".txt", ".csv", ".tsv", ".asc", ".pts"], read_text),
+    ".bin": read_sweep,
+    **dict.fromkeys(TEXT_SUFFIXES, read_table),
 }
-SUFFIXES = tuple(READERS)
+SUFFIXES = tuple(FORMATS)
 NOTES = ("readme", "license", "licence")  # the text files that lie beside data
+KITTI_EXTRAS = ("voxels", "calib", "label_2")
+RESULT_COLUMNS = ("file", "label", "probability", "points", "skipped")  # of a classifier's table of predictions
 
 
-def read_cloud(path: str | os.PathLike[str]) -> Cloud:
-    """Read every point of a cloud or mesh file. At least one has a position; otherwise `InputError` says why not."""
+def read_cloud(path: str | os.PathLike[str], lean: bool = False) -> Cloud:
+    """Read every point of a cloud or mesh. At least one has a position; otherwise `InputError` says why not.
+
+    Args:
+        path: a file, or a Pointcept scene's folder. Files that belong to it, such as its labels, are read too.
+        lean: to save memory, leave out those of a LAS file's fields that no model reads.
+    """
     path = Path(path)
     try:
-        return _read(path)
+        return _read(path / COORD_FILE if (path / COORD_FILE).is_file() else path, lean)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
     except OSError as error:
@@ -47,6 +66,7 @@ def read_cloud(path: str | os.PathLike[str]) -> Cloud:
 def find_clouds(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """The named files and the cloud files anywhere under the named folders, sorted, each once.
 
+    A scene of several files is listed as the one that holds its coordinates.
     A named file is listed even if it is missing or of an unknown kind, so that `read_cloud` can say so in its turn.
     """
     found: list[Path] = []
@@ -58,18 +78,31 @@ def find_clouds(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     return sorted({os.path.abspath(path): path for path in found}.values())
 
 
-def _read(path: Path) -> Cloud:
+def is_result(path: Path) -> bool:
+    """Whether `dm3d predict` wrote the file, judging by its header. One that cannot be read is no result."""
+    suffix = path.suffix.lower()
+    with suppress(InputError, OSError):
+        if suffix in LAS_SUFFIXES and path.is_file():
+            return bool(las_predicted(path))
+        if suffix in (".ply", ".pcd", ".csv") and path.is_file():
+            with path.open("rb") as stream:
+                start = stream.read(1 << 14)
+            return bool(marked_fields(start)) or start.startswith(",".join(RESULT_COLUMNS).encode())
+    return False
+
+
+def _read(path: Path, lean: bool) -> Cloud:
     size = path.stat().st_size
     if not path.is_file():
         raise InputError("it is a folder, not a file" if path.is_dir() else "it is not a regular file")
-    if (reader := READERS.get(path.suffix.lower())) is None:
+    if (reader := FORMATS.get(path.suffix.lower())) is None:
         raise InputError(f"its extension is not one of {', '.join(SUFFIXES)}")
     if size == 0:
         raise InputError("it is empty")
     with path.open("rb") as stream:
         if stream.read(24).startswith(b"version https://git-lfs"):
             raise InputError("it is a Git LFS pointer, not the data. Run `git lfs pull`")
-    cloud = reader(path)
+    cloud = read_las(path, lean) if reader is read_las else reader(path)
     if len(cloud) == 0:
         raise InputError("it holds no points")
     if not cloud.finite.any():
@@ -88,8 +121,20 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
         entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".") and entry.name != "__MACOSX"]
     except OSError as error:
         raise InputError(f"{folder}: the folder cannot be read: {error.strerror}") from error
+    if (folder / COORD_FILE).is_file():
+        entries = [entry for entry in entries if entry.suffix != ".npy" or entry.name == COORD_FILE]
+    if (folder / SWEEP_FOLDER).is_dir():  # A KITTI sequence also holds poses, calibrations and voxels.
+        entries = [entry for entry in entries if entry.suffix != ".txt" and entry.name not in KITTI_EXTRAS]
     for entry in entries:
         if entry.is_dir():
             yield from _walk(entry, ancestors | {real})
-        elif entry.suffix.lower() in READERS and entry.stem.lower() not in NOTES:
+        elif entry.suffix.lower() in FORMATS and entry.stem.lower() not in NOTES and not _is_other_bin(entry):
             yield entry
+
+
+def _is_other_bin(path: Path) -> bool:
+    if path.suffix.lower() != ".bin" or path.parent.name == SWEEP_FOLDER or len(source_files(path)) > 1:
+        return False
+    with suppress(OSError):
+        return not (path.is_file() and is_sweep(path))
+    return False

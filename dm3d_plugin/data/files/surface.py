@@ -13,6 +13,7 @@ def model_points(cloud: Cloud, mesh_samples: int = 10_000, seed: int = 0) -> Clo
     Samples blend the colours and normals of their triangle's corners, and take their fields, such as a label, from the
     corner that weighs most. Where the mesh has no normals, they get their triangle's. A mesh with no area is a cloud.
     """
+    cloud = cloud.without_palette()
     if cloud.faces is None:
         return _finite_points(cloud)
     face_normal, area = _measure(cloud.coord, cloud.faces)

@@ -14,12 +14,13 @@ from dm3d_plugin.data.files.layout import Layout, find_layout, is_comment, split
 from dm3d_plugin.data.files.lines import Line, blocks, check_width, line_error, open_lines, to_number
 from dm3d_plugin.errors import InputError
 
+TEXT_SUFFIXES = (".xyz", ".txt", ".csv", ".tsv", ".asc", ".pts")
 SAMPLE_LINES = 200
 # Swapping the marks makes a stray point, which may group thousands, an error rather than another number.
 SWAP_MARKS = str.maketrans(",.", ".,")
 
 
-def read_text(path: Path) -> Cloud:
+def read_text(path: Path, intensity_first: bool) -> Cloud:
     with open_lines(path, comments=True) as lines:
         sample = _sample(lines)
         _check_size(path, sample)
@@ -40,7 +41,7 @@ def read_text(path: Path) -> Cloud:
     fields = _join(parts, layout)
     if find_triple(layout.names, COORD):
         return named_cloud(fields, axes=layout.axes)
-    return unnamed_cloud(fields, layout.axes, intensity_first=path.suffix.lower() == ".pts")
+    return unnamed_cloud(fields, layout.axes, intensity_first)
 
 
 def _sample(lines: Iterator[Line]) -> list[Line]:

@@ -1,10 +1,10 @@
-"""One small cloud, saved in every format: by the format's own library where there is one."""
+"""One small cloud, saved in every format: by the format's own library, or from its specification."""
 
+import struct
 from types import SimpleNamespace
 
 import laspy
 import numpy as np
-import plyfile
 import pypcd4
 import pytest
 from laspy.vlrs.known import WktCoordinateSystemVlr
@@ -21,12 +21,15 @@ def rows(table, pattern):
     return "".join(pattern % tuple(row) + "\n" for row in table)
 
 
-def save_ply(path, **options):
-    types = [*((name, "f4") for name in "xyz"), *((name, "u1") for name in ["red", "green", "blue"]), ("label", "i4")]
-    vertices = np.rec.fromarrays([*COORD.T, *COLOR.T, LABEL], types)
-    faces = np.array([(face,) for face in FACES], [("vertex_indices", "i4", 3)])
-    elements = [plyfile.PlyElement.describe(vertices, "vertex"), plyfile.PlyElement.describe(faces, "face")]
-    plyfile.PlyData(elements, **options).write(str(path))
+def save_ply(path, order=None):
+    encoding = {None: "ascii", "<": "binary_little_endian", ">": "binary_big_endian"}[order]
+    properties = ["float x", "float y", "float z", "uchar red", "uchar green", "uchar blue", "int label"]
+    header = f"ply\nformat {encoding} 1.0\nelement vertex 30\n" + rows(zip(properties), "property %s")
+    header += "element face 10\nproperty list uchar int vertex_indices\nend_header\n"
+    if order is None:
+        return path.write_text(header + rows(np.c_[COLORED, LABEL], XYZRGB + " %d") + rows(FACES, "3 %d %d %d"))
+    vertices = [struct.pack(f"{order}3f3Bi", *a, *b, c) for a, b, c in zip(COORD, COLOR, LABEL, strict=True)]
+    path.write_bytes(b"".join([header.encode(), *vertices, *(struct.pack(f"{order}B3i", 3, *each) for each in FACES)]))
 
 
 def save_pcd(path, encoding):
@@ -60,9 +63,9 @@ XYZRGB = "%.3f %.3f %.3f %d %d %d"
 FACET = "facet normal 0 0 0\nouter loop\n" + "vertex %.3f %.3f %.3f\n" * 3 + "endloop\nendfacet"
 OBJ = "# Vertices: 30\n# Faces: 10\n" + rows(COLORED, "v " + XYZRGB) + rows(FACES + 1, "f %d %d %d")
 SAVERS = {
-    "text.ply": lambda path: save_ply(path, text=True),
-    "little.ply": lambda path: save_ply(path, byte_order="<"),
-    "big.ply": lambda path: save_ply(path, byte_order=">"),
+    "text.ply": save_ply,
+    "little.ply": lambda path: save_ply(path, "<"),
+    "big.ply": lambda path: save_ply(path, ">"),
     "text.pcd": lambda path: save_pcd(path, "ascii"),
     "binary.pcd": lambda path: save_pcd(path, "binary"),
     "compressed.pcd": lambda path: save_pcd(path, "binary_compressed"),

@@ -116,7 +116,6 @@ def test_old_pcd_keeps_missing_points_and_every_digit(save):
         ("a.obj", "v 0 0 0\nv 1 x 0\n", "line 2: value 2 is not a number"),
         ("a.obj", "v 0 0 0\nv 1 0", "line 2: .*truncated"),
         ("a.obj", "v 0 0 0\nf 1/1/1 1/1/1 1/", "line 2: .*truncated"),
-        ("a.obj", "v 0 0 1.500000\nv 0 0 2.500000\nv 0 0 3.5", "stops within a number"),
         ("a.xyz", "nan nan nan\n", "none of its 1 points"),
         ("a.ply", "version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         ("a.ply", "", "empty"),

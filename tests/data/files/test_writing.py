@@ -1,7 +1,7 @@
 import laspy
 import numpy as np
-import plyfile
 import pytest
+import trimesh
 from numpy.testing import assert_array_equal
 
 from dm3d_plugin.data.files import Cloud, labelled_suffix, read_cloud, write_labelled
@@ -21,7 +21,7 @@ def test_every_format_comes_back_with_its_labels(any_file, truth, tmp_path):
 def test_ply_keeps_map_coordinates_and_missing_rows(tmp_path):
     coord = np.array([[665187.522077, 5648349.895035, 241.767693], [np.nan] * 3])
     write_labelled(tmp_path / "a.ply", Cloud(coord), np.uint8([7, 7]), np.uint8([[1, 2, 3], [4, 5, 6]]))
-    vertices = plyfile.PlyData.read(str(tmp_path / "a.ply"))["vertex"].data
+    vertices = trimesh.load(tmp_path / "a.ply", process=False).metadata["_ply_raw"]["vertex"]["data"]
     assert vertices.dtype.names == ("x", "y", "z", "red", "green", "blue", "label")
     assert vertices[0].tolist() == (*coord[0], 1, 2, 3, 7)
     assert np.isnan(vertices["x"][1]) and vertices["label"][1] == -1
