@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..errors import InputError
 from ..ops import Packing
-from ..ops.backend import at_least_float32
+from ..ops.backend import at_least_float32, use_cpu_loops
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
@@ -47,10 +47,15 @@ class GatedFusion(nn.Module):
         self.out_proj = nn.Linear(inner, channels, bias=False)
 
     def forward(self, scanned: Tensor, gates: Sequence[Tensor], packing: Packing) -> Tensor:
-        # The three linear steps fold into one matrix. Output k of group q is channel k * groups + q.
+        gated = ops.cross_gate(scanned, gates)
+        # The shuffle makes output k of group q channel k * groups + q.
         out_proj = self.out_proj.weight.unflatten(1, (self.mix.shape[1], -1))  # [C, k, q]
-        folded = (out_proj[..., None] * self.mix.transpose(0, 1)).sum(1).flatten(1)
-        return project(ops.cross_gate(scanned, gates), folded)
+        if use_cpu_loops(gated) and use_cpu_loops(self.mix):
+            from ..ops.cpu.grouped import GroupedLinear
+
+            return project(GroupedLinear.apply(gated, self.mix), out_proj.mT.flatten(1))
+        # The three linear steps fold into one matrix: more arithmetic, but one launch.
+        return project(gated, (out_proj[..., None] * self.mix.transpose(0, 1)).sum(1).flatten(1))
 
 
 class FrequencyFusion(GatedFusion):

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import use_kernels
+from .backend import at_least_float32, use_cpu_loops, use_kernels
 from .packing import Packing
 
 
@@ -20,10 +20,15 @@ class Filter(NamedTuple):
 def sequence_conv(inputs: Sequence[Tensor], filters: Sequence[Filter], packing: Packing, silu: bool = False) -> Tensor:
     """[P, T, C] each of P `inputs` [T, C] cross-correlated with its filter, padded with zeros; then SiLU if asked."""
     packing.check("inputs", inputs[0].shape[0])
+    lookaheads = [each.lookahead for each in filters]
     if use_kernels(inputs[0]):
         weights, biases = [each.weight.float() for each in filters], [each.bias.float() for each in filters]
-        lookaheads = [each.lookahead for each in filters]
         return torch.ops.dm3d.sequence_conv(list(inputs), weights, biases, packing.position_ids, lookaheads, silu)
+    tensors = [at_least_float32(tensor) for x, each in zip(inputs, filters, strict=True) for tensor in (x, *each[:2])]
+    if all(map(use_cpu_loops, tensors)):
+        from .cpu.convolution import SequenceConv
+
+        return SequenceConv.apply(packing.position_ids, lookaheads, silu, *tensors).to(inputs[0].dtype)
     y = torch.stack([sequence_conv_reference(x, *each, packing) for x, each in zip(inputs, filters, strict=True)])
     return F.silu(y) if silu else y
 

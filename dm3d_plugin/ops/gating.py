@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import use_kernels
+from .backend import at_least_float32, use_cpu_loops, use_kernels
 
 
 def gate_paths(scanned: Tensor, gates: Sequence[Tensor]) -> list[Tensor]:
@@ -16,8 +16,14 @@ def gate_paths(scanned: Tensor, gates: Sequence[Tensor]) -> list[Tensor]:
 
 def cross_gate(scanned: Tensor, gates: Sequence[Tensor]) -> Tensor:
     """[T, P * E] the paths' outputs side by side, each multiplied by the mean of the others' sigmoids."""
-    if len(scanned) == 3 and len(gates) == 2 and use_kernels(scanned):
-        return torch.ops.dm3d.cross_gate(scanned, gates[0], gates[1])
+    if len(scanned) == 3 and len(gates) == 2:
+        if use_kernels(scanned):
+            return torch.ops.dm3d.cross_gate(scanned, gates[0], gates[1])
+        inputs = [at_least_float32(each) for each in (scanned, *gates)]
+        if all(map(use_cpu_loops, inputs)):
+            from .cpu.gating import CrossGate
+
+            return CrossGate.apply(*inputs).flatten(1).to(scanned.dtype)
     return cross_gate_reference(scanned, gates)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .backend import at_least_float32
+from .backend import at_least_float32, use_cpu_loops
 from .neighbours import Neighbours
 from .resampling import gather_reference
 
@@ -20,6 +20,11 @@ def softmax_pool(
     if neighbours.use_kernels(x):
         tables = neighbours.index, neighbours.edges, neighbours.bounds
         return torch.ops.dm3d.softmax_pool(x, scale.float(), alpha.float(), beta.float(), closeness.float(), *tables)
+    inputs = [at_least_float32(each) for each in (x, scale, alpha.view(2, -1), beta.view(2, -1), closeness)]
+    if all(map(use_cpu_loops, inputs)):
+        from .cpu.pooling import SoftmaxPool
+
+        return SoftmaxPool.apply(*inputs, neighbours.index).flatten(1).to(x.dtype)
     return softmax_pool_reference(x, neighbours.index, closeness.detach(), scale, alpha, beta)
 
 

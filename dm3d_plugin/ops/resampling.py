@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .backend import at_least_float32
+from .backend import at_least_float32, use_cpu_loops
 from .neighbours import Neighbours
 from .substitution import substitutable
 
@@ -44,6 +44,10 @@ def weighted_gather(source: Tensor, neighbours: Neighbours, weight: Tensor) -> T
         return torch.ops.dm3d.weighted_gather(
             source, weight.float(), neighbours.index, neighbours.edges, neighbours.bounds
         )
+    if use_cpu_loops(wide := at_least_float32(source)):
+        from .cpu.resampling import WeightedGather
+
+        return WeightedGather.apply(wide, weight.float(), neighbours.index).to(source.dtype)
     return weighted_gather_reference(source, neighbours.index, weight)
 
 
@@ -51,5 +55,5 @@ def weighted_gather_reference(source: Tensor, index: Tensor, weight: Tensor) -> 
     wide = at_least_float32(source)
     if weight.requires_grad and not source.requires_grad:  # which embedding_bag cannot take in torch 2.5
         return (gather_reference(wide, index) * weight[..., None]).sum(1).to(source.dtype)
-    blended = torch.nn.functional.embedding_bag(index, wide, per_sample_weights=weight.to(wide.dtype), mode="sum")
-    return blended.to(source.dtype)
+    gathered = torch.nn.functional.embedding_bag(index, wide, per_sample_weights=weight.to(wide.dtype), mode="sum")
+    return gathered.to(source.dtype)

@@ -1,8 +1,11 @@
 """Sharing a loop's tasks among threads."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
+import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
@@ -10,12 +13,30 @@ from torch import Tensor
 WORK_WORTH_A_THREAD = 1 << 20
 
 
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since a forked child has none of its parent's threads. They start when first needed."""
+    return ThreadPoolExecutor(os.cpu_count())
+
+
+def _threads(tasks: int, work: int) -> int:
+    return max(1, min(torch.get_num_threads(), tasks, 1 + work // WORK_WORTH_A_THREAD))
+
+
+def shards(size: int, work: int, unit: int = 1) -> ndarray:
+    """One task (number, start, end) for each thread that is worth using. They cut `size` at multiples of `unit`."""
+    units = -(-size // unit)
+    count = _threads(units, work)
+    return np.array([(i, units * i // count * unit, min(units * (i + 1) // count * unit, size)) for i in range(count)])
+
+
 def run_tasks(loop: Callable[..., None], tasks: ndarray, work: int, *arguments: Tensor | float) -> None:
     """Call `loop(some tasks, *arguments)` in up to as many threads as torch uses. `work` counts the innermost steps."""
-    arrays = [each.detach().contiguous().numpy() if isinstance(each, Tensor) else each for each in arguments]
-    threads = min(torch.get_num_threads(), len(tasks), 1 + work // WORK_WORTH_A_THREAD)
-    with ThreadPoolExecutor(threads) as pool:
-        others = [pool.submit(loop, tasks[thread::threads].copy(), *arrays) for thread in range(1, threads)]
-        loop(tasks[::threads].copy(), *arrays)
-        for other in others:
-            other.result()
+    arrays = [each.contiguous().numpy(force=True) if isinstance(each, Tensor) else each for each in arguments]
+    threads = _threads(len(tasks), work)
+    if threads == 1:
+        return loop(np.ascontiguousarray(tasks), *arrays)
+    others = [_pool(os.getpid()).submit(loop, tasks[thread::threads].copy(), *arrays) for thread in range(1, threads)]
+    loop(tasks[::threads].copy(), *arrays)
+    for other in others:
+        other.result()
