@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from ..building import choose, require_count
 from ..errors import InputError
 from .batch import Batch, cloud_sizes, per_point, select_points
+from .scene_augment import SCENE_AUGMENTATIONS
 from .transforms import Configs
 
 VECTOR_KEYS = ("coord", "normal", "color")
@@ -145,6 +146,7 @@ AUGMENTATIONS: dict[str, Callable[..., Callable[[Batch], Batch]]] = {
     "DM3DFlip": Flip,
     "DM3DColorJitter": ColorJitter,
     "DM3DCrop": Crop,
+    **SCENE_AUGMENTATIONS,
 }
 
 

@@ -1,56 +1,99 @@
 """DM3D-v1m2, the backbone for whole scenes: a U of Deformable Mamba Blocks over ever coarser grids."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..building import Spec
+from ..building import Spec, require_count
 from ..errors import InputError
-from ..ops import Packing
+from ..ops import Grid, Packing
+from ..ops.grid_geometry import local_heights, member_table, nearest_cells, neighbourhood_shapes
 from .backbone import stack_of_blocks
 from .inputs import InputDict, check_finite, read_coord, require
+from .pyramid import NeighbourLayer
 from .registry import register
 from .reordering import GlobalReordering
 from .resampling import NearestResampling
-from .scene_layers import GridPooling, GridUnpooling, Routes, Stage
+from .scene_layers import CellPooling, GridConv, GridPooling, GridUnpooling, Level, PointEmbedding, Stage
+from .scene_norms import choose_norms, make_norms_conditional
+from .scene_points import as_hierarchy, as_point, is_point
 
 ORDER = ("hilbert", "hilbert-trans-reversed", "z", "z-trans-reversed")
+LAYERS = {"convolution": GridConv, "neighbour": NeighbourLayer}
 
 
 @register("DM3D-v1m2")
 class SceneBackbone(nn.Module):
     """Gives [N, dec_channels[0]] for each point, or if `enc_mode` [B, enc_channels[-1]] for each cloud.
 
-    It reads `coord`, `feat`, `offset` and, if the batch has it, `grid_coord`. Stages are listed from fine to coarse.
+    It reads `coord`, `feat`, `offset` and, if the batch has them, `grid_coord`, `mask` and `condition`. Given
+    Pointcept's `Point`, it returns one as PTv3 does. Stages are listed from fine to coarse.
+
+    Args:
+        in_channels: the width of `feat`. It may be 0 with `heights` or neighbour layers.
+        grid_size: of the finest cells, in the unit of `coord`.
+        stride: how much wider each grid's cells are than the last's.
+        enc_channels, dec_channels: the stages' widths.
+        enc_convs, dec_convs: the stages' local layers.
+        enc_depths, dec_depths: the stages' blocks.
+        order: the encoder's blocks take these in turn; the decoder's follow their stage.
+        neighbours: the cells that a block reads around each.
+        drop_path: of the deepest block, rising from 0.
+        block: arguments of `DeformableMambaBlock`.
+        enc_mode: leaves out the decoder.
+        checkpointing: recomputes each block and convolution in the backward pass.
+        layer: the local layers' kind, "convolution" or "neighbour".
+        layer_neighbours: the cells that a neighbour layer reads around each.
+        heights: widths of upright columns, in finest cells. Each gives the points a feature: their height above the
+            lowest point in the 3×3 columns around them.
+        num_classes: adds a linear layer that gives logits, as Pointcept's `DefaultSegmentor` expects.
+        mask_token: learns features for the points that the batch's `mask` [N] hides.
+        pdnorm_conditions: names of data sets. Each gets its own norms, which the batch's `condition` chooses.
+        return_point: True always returns a `Point`, and False never.
     """
 
     def __init__(
         self,
-        in_channels: int = 6,  # the width of `feat`
-        grid_size: float = 0.02,  # of the finest cells, in the unit of `coord`
+        in_channels: int = 6,
+        grid_size: float = 0.02,
         stride: Sequence[int] = (2, 2, 2, 2),
         enc_channels: Sequence[int] = (32, 64, 128, 256, 512),
         enc_convs: Sequence[int] = (2, 1, 1, 1, 1),
-        enc_depths: Sequence[int] = (0, 1, 1, 1, 1),  # blocks
+        enc_depths: Sequence[int] = (0, 1, 1, 1, 1),
         dec_channels: Sequence[int] = (64, 64, 128, 256),
         dec_convs: Sequence[int] = (1, 1, 1, 1),
         dec_depths: Sequence[int] = (0, 0, 1, 1),
-        order: Sequence[str] | str = ORDER,  # the encoder's blocks take these in turn; the decoder's follow their stage
+        order: Sequence[str] | str = ORDER,
         neighbours: int = 4,
-        drop_path: float = 0.1,  # of the deepest block, rising from 0
-        block: Spec | None = None,  # arguments of DeformableMambaBlock
+        drop_path: float = 0.1,
+        block: Spec | None = None,
         enc_mode: bool = False,
-        checkpointing: bool = False,  # recompute each block and convolution in the backward pass
+        checkpointing: bool = False,
+        layer: str = "convolution",
+        layer_neighbours: int = 12,
+        heights: Sequence[int] = (),
+        num_classes: int = 0,
+        mask_token: bool = False,
+        pdnorm_conditions: Sequence[str] = (),
+        return_point: bool | None = None,
     ) -> None:
         super().__init__()
         order = [order] if isinstance(order, str) else list(order)
         if not order or set(order) - set(ops.GRID_ORDERS):
             raise InputError(f"order is {order!r}; list one or more of {', '.join(ops.GRID_ORDERS)}.")
-        if in_channels < 1 or not grid_size > 0 or not 1 <= neighbours <= 27:
-            raise InputError("in_channels and grid_size must be positive, and neighbours from 1 to 27.")
+        if layer not in LAYERS:
+            raise InputError(f"layer is {layer!r}; choose one of {', '.join(LAYERS)}.")
+        self.is_pyramid = layer == "neighbour"
+        require_count("in_channels", in_channels, least=int(not (heights or self.is_pyramid)))
+        if not grid_size > 0 or not 1 <= neighbours <= 27 or not 1 <= layer_neighbours <= 64:
+            raise InputError("grid_size must be positive, neighbours from 1 to 27, and layer_neighbours from 1 to 64.")
+        if list(heights) != [width for width in (2**bit for bit in range(12)) if width in heights]:
+            raise InputError(f"heights is {heights!r}; list ascending powers of two up to 2048, such as (1, 4, 16).")
         self.levels = _levels(stride)
         _check_stages(len(stride) + 1, enc_channels=enc_channels, enc_convs=enc_convs, enc_depths=enc_depths)
         if enc_mode:
@@ -58,6 +101,9 @@ class SceneBackbone(nn.Module):
         else:
             _check_stages(len(stride), dec_channels=dec_channels, dec_convs=dec_convs, dec_depths=dec_depths)
         self.in_channels, self.grid_size, self.neighbours, self.enc_mode = in_channels, grid_size, neighbours, enc_mode
+        self.layer_neighbours, self.heights, self.return_point = layer_neighbours, tuple(heights), return_point
+        self.enc_channels, self.num_classes = tuple(enc_channels), require_count("num_classes", num_classes, least=0)
+        self.tile_margin = 24 if self.is_pyramid else 64  # the finest cells by which a tile should reach past a cut
         turns = [0, *accumulate(enc_depths)]
 
         def stages(widths: Sequence[int], convs: Sequence[int], depths: Sequence[int]) -> nn.ModuleList:
@@ -67,43 +113,111 @@ class SceneBackbone(nn.Module):
                 options = {"fusion": {"type": "gated", "group_size": 4}, "squeeze_channels": max(4, channels // 32)}
                 blocks = stack_of_blocks(channels, stage_rates.tolist(), options | dict(block or {}))
                 orders = [order[(turn + number) % len(order)] for number in range(len(blocks))]
-                built.append(Stage(channels, conv_count, blocks, orders, checkpointing))
+                built.append(Stage([LAYERS[layer](channels) for _ in range(conv_count)], blocks, orders, checkpointing))
             return built
 
-        skips, widths = [in_channels, *enc_channels[:-1]], [*dec_channels, enc_channels[-1]]
-        self.out_channels = widths[0]
-        self.down = nn.ModuleList(map(GridPooling, skips, enc_channels))
+        inputs = in_channels + len(heights) + 3 * self.is_pyramid
+        skips, widths = [inputs, *enc_channels[:-1]], [*dec_channels, enc_channels[-1]]
+        self.out_channels = num_classes or widths[0]
+        pooling = [PointEmbedding, *[CellPooling] * len(stride)] if self.is_pyramid else [GridPooling] * len(skips)
+        self.down = nn.ModuleList(kind(*sizes) for kind, *sizes in zip(pooling, skips, enc_channels, strict=True))
         self.encoder = stages(enc_channels, enc_convs, enc_depths)
         self.norm = nn.LayerNorm(enc_channels[-1])
-        self.up = nn.ModuleList(() if enc_mode else map(GridUnpooling, widths, skips, [widths[0], *widths]))
+        unpooling = partial(GridUnpooling, batch_norm=self.is_pyramid)
+        self.up = nn.ModuleList(() if enc_mode else map(unpooling, widths, skips, [widths[0], *widths]))
         self.decoder = stages(dec_channels, dec_convs, dec_depths)
+        self.seg_head = nn.Linear(widths[0], num_classes) if num_classes else nn.Identity()
+        self.mask_token = nn.Parameter(torch.zeros(in_channels)) if mask_token else None
         self.window_radius = max(getattr(module, "window_radius", 0) for module in self.modules())
         if any(isinstance(module, GlobalReordering | NearestResampling) for module in self.modules()):
             raise InputError('reordering="global" and resampling="nearest" take quadratic time, too long for scenes.')
+        self.conditions = [pdnorm_conditions] if isinstance(pdnorm_conditions, str) else list(pdnorm_conditions)
+        if self.conditions:
+            make_norms_conditional(self, len(self.conditions))
 
-    def forward(self, batch: InputDict) -> Tensor:
+    def forward(self, batch: InputDict, return_point: bool | None = None) -> Any:
         coord, packing = read_coord(batch)
-        x = self.read_feat(batch, packing)
-        grids = ops.build_grids(coord, packing, self.grid_size, self.levels, _read_grid_coord(batch, packing))
-        routes = [Routes(grid, self.neighbours, self.window_radius) for grid in grids]
-        skips = []
-        for down, stage, through in zip(self.down, self.encoder, routes, strict=True):
-            skips.append(x)
-            x = stage(down(x, through.grid), through)
-        x = self.norm(x)
-        if self.enc_mode:
-            return grids[-1].packing.reduce(lambda cloud: cloud.mean(1), x)
-        for finer in reversed(range(len(self.decoder))):
-            x = self.decoder[finer](self.up[finer + 1](x, skips.pop(), grids[finer + 1]), routes[finer])
-        return self.up[0](x, skips.pop(), grids[0])
+        feat = self.read_feat(batch, coord, packing)
+        if self.conditions:
+            choose_norms(self, self.conditions, batch.get("condition"))
+        levels = self.build_levels(coord, packing, _read_grid_coord(batch, packing))
+        feats = self.encode(feat, levels)
+        as_dict = next(each for each in (return_point, self.return_point, is_point(batch)) if each is not None)
+        if not self.enc_mode:
+            return as_point(batch, self.decode(feats, levels), packing) if as_dict else self.decode(feats, levels)
+        if as_dict:
+            return as_hierarchy(batch, packing, feats[1:], levels, self.levels)
+        return self.seg_head(levels[-1].packing.reduce(lambda cloud: cloud.mean(1), feats[-1]))
 
-    def read_feat(self, batch: InputDict, packing: Packing) -> Tensor:
+    def read_feat(self, batch: InputDict, coord: Tensor, packing: Packing) -> Tensor:
+        """[N, in_channels] the checked features, with the mask token in place of those that are hidden."""
+        if not self.in_channels:
+            return coord[:, :0].to(self.norm.weight.dtype)
         feat = require(batch, "feat", f"This model reads {self.in_channels} features of each point")
         if feat.ndim != 2 or feat.shape[1] != self.in_channels:
             raise InputError(f"`feat` is {tuple(feat.shape)}, but this model has in_channels={self.in_channels}.")
         packing.check("feat", len(feat))
         check_finite(feat, "features", packing)
-        return feat.to(self.norm.weight.dtype)
+        feat = feat.to(self.norm.weight.dtype)
+        if self.mask_token is None or "mask" not in batch:
+            return feat
+        if batch["mask"].shape != (len(feat),) or batch["mask"].dtype != torch.bool:
+            raise InputError(f"`mask` must be {len(feat)} booleans, not {batch['mask'].dtype} {batch['mask'].shape}.")
+        return torch.where(batch["mask"][:, None], self.mask_token, feat)
+
+    def build_levels(self, coord: Tensor, packing: Packing, grid_coord: Tensor | None = None) -> list[Level]:
+        """All the sorting and searching. The layers read nothing else about where the points lie."""
+        grids = ops.build_grids(coord, packing, self.grid_size, self.levels, grid_coord)
+        tables = [self._tables_of(grid, number) for number, grid in enumerate(grids)]
+        if self.heights:
+            tables[0]["heights"] = 0.5 * local_heights(grids, self.heights).log1p()
+        return [Level(each, grid.packing, self.window_radius) for each, grid in zip(tables, grids, strict=True)]
+
+    def _tables_of(self, grid: Grid, number: int) -> dict[str, Tensor]:
+        stages = [self.encoder[number], *self.decoder[number : number + 1]]
+        tables = {"coord": grid.coord, "owner": grid.owner, **({"cells": grid.cells} if self.enc_mode else {})}
+        if self.is_pyramid:
+            tables["neighbours"] = nearest_cells(grid, self.layer_neighbours)
+            tables["shapes"] = neighbourhood_shapes(grid, tables["neighbours"])
+        elif any(stage.convs for stage in stages):
+            tables["adjacent"] = grid.adjacent
+        if self.is_pyramid and number:
+            tables["members"] = member_table(grid, 8 ** (grid.level - self.levels[number - 1]))
+        else:
+            tables["member_vectors"] = grid.member_vectors
+        if orders := dict.fromkeys(order for stage in stages for order in stage.orders):
+            tables["nearest"] = grid.nearest(self.neighbours)
+            tables |= {f"order_{order}": grid.order(order) for order in orders}
+        return tables
+
+    def encode(self, feat: Tensor, levels: Sequence[Level]) -> list[Tensor]:
+        """The points' inputs, and then each level's features."""
+        keys = ["heights"] * bool(self.heights) + ["member_vectors"] * self.is_pyramid
+        feats = [torch.cat([feat, *(levels[0].tables[key].to(feat.dtype) for key in keys)], 1)]
+        for down, stage, level in zip(self.down, self.encoder, levels, strict=True):
+            feats.append(stage(down(feats[-1], level), level))
+        return [*feats[:-1], self.norm(feats[-1])]
+
+    def decode(self, feats: list[Tensor], levels: Sequence[Level]) -> Tensor:
+        """[N, out_channels]. It empties `feats`, so that each is freed once it has been used."""
+        x = feats.pop()
+        for finer in reversed(range(len(self.decoder))):
+            x = self.decoder[finer](self.up[finer + 1](x, feats.pop(), levels[finer + 1]), levels[finer])
+        return self.seg_head(self.up[0](x, feats.pop(), levels[0]))
+
+    def tables(self, batch: InputDict) -> dict[str, Tensor]:
+        """The tensors of `build_levels`, named `level0_owner` and so on, as an exported model takes them."""
+        coord, packing = read_coord(batch)
+        levels = enumerate(self.build_levels(coord, packing, _read_grid_coord(batch, packing)))
+        return {f"level{number}_{key}": value for number, level in levels for key, value in level.tables.items()}
+
+    def from_tables(self, feat: Tensor, tables: Mapping[str, Tensor]) -> Tensor:
+        """[N, out_channels] for one cloud, from its `feat` [N, in_channels] and its `tables`. It never sorts."""
+        levels = []
+        for prefix in (f"level{number}_" for number in range(len(self.levels))):
+            own = {key.removeprefix(prefix): value for key, value in tables.items() if key.startswith(prefix)}
+            levels.append(Level(own, Packing.uniform(1, own["coord"].shape[0], feat.device), self.window_radius))
+        return self.decode(self.encode(feat, levels), levels)
 
 
 def _read_grid_coord(batch: InputDict, packing: Packing) -> Tensor | None:

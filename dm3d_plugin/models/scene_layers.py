@@ -1,7 +1,8 @@
-"""The parts of the scene backbone. They normalise each row alone, so a scene never depends on its batch."""
+"""The parts of the scene backbone. They read a grid only through the tensors of its `Level`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .. import ops
-from ..ops import Grid
+from ..ops import Neighbours, Packing
+from ..ops.grid import cell_max, cell_mean
+from ..ops.grid_geometry import SHAPE_CHANNELS
 from .geometry import Geometry
+from .pyramid import BatchNorm, NeighbourLayer, NeighbourPooling
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,28 +23,38 @@ class Route:
     """One way through a grid's cells."""
 
     rows: Tensor  # [T] the cells, in scan order
-    back: Tensor  # [T] each cell's place in that order
+    back: Tensor  # [T] each cell's position in that order
     geometry: Geometry
 
 
-class Routes(dict[str, Route]):
-    """A grid's routes by the name of their order. Each is made on first use, for the encoder and the decoder."""
+class Level:
+    """A grid of T cells, whose M members are the points or the next finer cells. Its `tables` are some of:
 
-    def __init__(self, grid: Grid, neighbours: int, window_radius: int) -> None:
-        self.grid, self.neighbours, self.window_radius = grid, neighbours, window_radius
-        self.nearest: Tensor | None = None
+    - `coord` [T, 3] in cells; `owner` [M], `member_vectors` [M, 3] and `cells` [T, 3], as in a `Grid`;
+    - for convolutions, `adjacent` [T, 27];
+    - for neighbour layers, `neighbours` [T, k], `shapes` [T, 11] and, but on the finest grid, `members` [T, m];
+    - for blocks, `nearest` [T, k] and, for each order, `order_NAME` [T];
+    - on the finest grid, the points' `heights` [M, h].
+    """
 
-    def __missing__(self, order: str) -> Route:
-        if self.nearest is None:
-            self.nearest = self.grid.nearest(self.neighbours)
-        rows = self.grid.order(order)
-        back = torch.empty_like(rows).scatter_(0, rows, torch.arange(len(rows), device=rows.device))
-        nearest = back[self.nearest[rows]]
-        geometry = Geometry.from_neighbours(
-            self.grid.coord[rows], self.grid.packing, nearest, nearest, self.window_radius
-        )
-        self[order] = Route(rows, back, geometry)
-        return self[order]
+    def __init__(self, tables: Mapping[str, Tensor], packing: Packing, window_radius: int) -> None:
+        self.tables, self.packing, self.window_radius = tables, packing, window_radius
+        self.coord, self.owner = tables["coord"], tables["owner"]
+        self.routes: dict[str, Route] = {}
+
+    @cached_property
+    def neighbours(self) -> Neighbours:
+        return Neighbours.of(self.tables["neighbours"], self.packing)
+
+    def route(self, order: str) -> Route:
+        """Made on first use, for the encoder and the decoder."""
+        if order not in self.routes:
+            rows = self.tables[f"order_{order}"]
+            back = torch.empty_like(rows).scatter(0, rows, torch.arange(rows.shape[0], device=rows.device))
+            nearest = back[self.tables["nearest"][rows]]
+            geometry = Geometry.from_neighbours(self.coord[rows], self.packing, nearest, nearest, self.window_radius)
+            self.routes[order] = Route(rows, back, geometry)
+        return self.routes[order]
 
 
 class GridPooling(nn.Module):
@@ -51,21 +65,45 @@ class GridPooling(nn.Module):
         self.proj, self.norm = nn.Linear(in_channels, channels), nn.LayerNorm(channels)
         self.position = nn.Linear(3, channels, bias=False)
 
-    def forward(self, x: Tensor, grid: Grid) -> Tensor:
-        members = self.proj(x) + self.position(grid.member_vectors.to(self.position.weight.dtype))
-        return F.gelu(self.norm(grid.pool(members)))
+    def forward(self, x: Tensor, level: Level) -> Tensor:
+        members = self.proj(x) + self.position(level.tables["member_vectors"].to(self.position.weight.dtype))
+        return F.gelu(self.norm(cell_max(members, level.owner, level.coord.shape[0])))
+
+
+class PointEmbedding(nn.Module):
+    """For neighbour layers: from the points' inputs [N, in_channels] to the finest cells [T, channels]."""
+
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.proj, self.norm = nn.Linear(in_channels + SHAPE_CHANNELS, channels, bias=False), BatchNorm(channels)
+
+    def forward(self, x: Tensor, level: Level) -> Tensor:
+        means = cell_mean(x, level.owner, level.coord.shape[0])
+        return self.norm(self.proj(torch.cat([means, level.tables["shapes"].to(x.dtype)], 1)))
+
+
+class CellPooling(nn.Module):
+    """For neighbour layers: from the finer cells [M, in_channels] to a grid's own [T, channels]."""
+
+    def __init__(self, in_channels: int, channels: int) -> None:
+        super().__init__()
+        self.pool, self.shape = NeighbourPooling(in_channels, channels), nn.Linear(SHAPE_CHANNELS, channels, bias=False)
+
+    def forward(self, x: Tensor, level: Level) -> Tensor:
+        members = Neighbours.of(level.tables["members"], level.packing, x.shape[0])
+        return self.pool(x, members) + self.shape(level.tables["shapes"].to(self.shape.weight.dtype))
 
 
 class GridUnpooling(nn.Module):
     """From a grid's cells [T, in_channels] and its members' `skip` [M, skip_channels] to [M, channels]."""
 
-    def __init__(self, in_channels: int, skip_channels: int, channels: int) -> None:
+    def __init__(self, in_channels: int, skip_channels: int, channels: int, batch_norm: bool = False) -> None:
         super().__init__()
         self.proj, self.skip_proj = nn.Linear(in_channels, channels), nn.Linear(skip_channels, channels, bias=False)
-        self.norm = nn.LayerNorm(channels)
+        self.norm = BatchNorm(channels) if batch_norm else nn.LayerNorm(channels)
 
-    def forward(self, x: Tensor, skip: Tensor, grid: Grid) -> Tensor:
-        return F.gelu(self.norm(grid.unpool(self.proj(x)) + self.skip_proj(skip)))
+    def forward(self, x: Tensor, skip: Tensor, level: Level) -> Tensor:
+        return F.gelu(self.norm(self.proj(x).index_select(0, level.owner) + self.skip_proj(skip)))
 
 
 class GridConv(nn.Module):
@@ -82,20 +120,22 @@ class GridConv(nn.Module):
 
 
 class Stage(nn.Module):
-    """The work on one grid: convolutions, and then blocks, each along the route that `orders` names for it."""
+    """The work on one grid: local layers, and then blocks, each along the route that `orders` names for it."""
 
     def __init__(
-        self, channels: int, convs: int, blocks: nn.ModuleList, orders: Sequence[str], recompute: bool
+        self, layers: Sequence[nn.Module], blocks: nn.ModuleList, orders: Sequence[str], recompute: bool
     ) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(GridConv(channels) for _ in range(convs))
-        self.blocks, self.orders, self.recompute = blocks, list(orders), recompute
+        self.convs, self.blocks, self.orders, self.recompute = nn.ModuleList(layers), blocks, list(orders), recompute
 
-    def forward(self, x: Tensor, routes: Routes) -> Tensor:
-        for conv in self.convs:
-            x = self.call(conv, x, routes.grid.adjacent)
+    def forward(self, x: Tensor, level: Level) -> Tensor:
+        for layer in self.convs:
+            if isinstance(layer, NeighbourLayer):  # never recomputed, which would update its BatchNorms twice
+                x = layer(x, level.coord.to(layer.proj.weight.dtype), level.neighbours)
+            else:
+                x = self.call(layer, x, level.tables["adjacent"])
         for block, order in zip(self.blocks, self.orders, strict=True):
-            route = routes[order]
+            route = level.route(order)
             x = self.call(block, x.index_select(0, route.rows), route.geometry).index_select(0, route.back)
         return x
 

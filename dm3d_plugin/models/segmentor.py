@@ -7,7 +7,9 @@ from torch import Tensor, nn
 from ..building import Spec
 from ..errors import InputError
 from .inputs import InputDict
-from .registry import register
+from .registry import build_model, register
+from .scene_backbone import SceneBackbone
+from .scene_points import joined_features
 from .tasks import TaskModel
 
 
@@ -16,6 +18,7 @@ class DM3DSegmentor(TaskModel):
     """Gives `seg_logits` [N, classes]; the labels are `segment` [N].
 
     It has the arguments and the state-dict keys of Pointcept's DefaultSegmentorV2. A `head` replaces its linear layer.
+    Without either, the backbone's own `num_classes` gives the logits, as under Pointcept's DefaultSegmentor.
     """
 
     label_key, logits_key = "segment", "seg_logits"
@@ -30,11 +33,15 @@ class DM3DSegmentor(TaskModel):
         freeze_backbone: bool = False,
     ) -> None:
         super().__init__(backbone, criteria)
+        self.joins_levels = isinstance(self.backbone, SceneBackbone) and self.backbone.enc_mode
         width = getattr(self.backbone, "out_channels", backbone_out_channels)
+        width = sum(self.backbone.enc_channels) if self.joins_levels else width
         if backbone_out_channels not in (None, width):
             raise InputError(f"backbone_out_channels is {backbone_out_channels}, but the backbone gives {width}.")
         if head is not None:
-            self.seg_head = self.build_head(head)
+            self.seg_head = build_model(head, **({"in_channels": width} if width else {}))
+        elif num_classes is None and getattr(self.backbone, "num_classes", 0):
+            self.seg_head = nn.Identity()
         elif num_classes and width:
             self.seg_head = nn.Linear(width, num_classes)
         else:
@@ -47,6 +54,11 @@ class DM3DSegmentor(TaskModel):
         super().train(mode)
         self.backbone.train(mode and not self.freeze_backbone)
         return self
+
+    def features(self, batch: InputDict) -> Tensor:
+        """[N, C]. Of an encoder alone, they are those of all its levels side by side."""
+        output = self.backbone(batch, return_point=True) if self.joins_levels else self.backbone(batch)
+        return output if isinstance(output, Tensor) else joined_features(output)
 
     def forward(self, batch: InputDict) -> dict[str, Tensor]:
         return self.outputs(self.seg_head(self.features(batch)), batch)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
+from .backend import use_cpu_loops
 from .ordering import BITS, CURVES, curve_index
 from .packing import Packing
 from .substitution import substitutable
@@ -47,12 +48,7 @@ class Grid:
     @cached_property
     def adjacent(self) -> Tensor:
         """[T, 27] int32 rows of the 3×3×3 cells around each, or T where one is empty. Slot 26 - k is opposite k."""
-        masks, carries = _steps(self.level, self.keys.device)
-        x, y, z = ((self.keys[:, None, None] & masks) + carries).bitwise_and_(masks).unbind(1)  # each [T, 3]
-        x = x | self._cloud_bits[:, None]
-        wanted = (x[:, :, None, None] | (y[:, :, None] | z[:, None])[:, None]).flatten(1)
-        found = torch.searchsorted(self.keys, wanted, out_int32=True).clamp_(max=len(self.keys) - 1)
-        return found.masked_fill_(self.keys.index_select(0, found.flatten()).view_as(found) != wanted, len(self.keys))
+        return find_keys(self.keys, adjacent_keys(self.keys, self.level))
 
     @cached_property
     def _cloud_bits(self) -> Tensor:
@@ -73,14 +69,37 @@ class Grid:
         index = curve_index(cells, name.partition("-")[0])
         return (self._cloud_bits - index if name.endswith("-reversed") else self._cloud_bits + index).argsort()
 
-    def pool(self, x: Tensor) -> Tensor:
-        """[T, C] the maximum of `x` [M, C] over each cell's members."""
-        lowest = x.new_full((len(self.keys), x.shape[1]), -torch.inf)
-        return lowest.scatter_reduce(0, self.owner[:, None].expand_as(x), x, "amax")
 
-    def unpool(self, x: Tensor) -> Tensor:
-        """[M, C] the row of `x` [T, C] for each member."""
-        return x.index_select(0, self.owner)
+def cell_max(x: Tensor, owner: Tensor, count: int) -> Tensor:
+    """[count, C] the maximum of `x` [M, C] over the members of each cell, given their `owner` [M]."""
+    return x.new_full((count, x.shape[1]), -torch.inf).scatter_reduce(0, owner[:, None].expand_as(x), x, "amax")
+
+
+def cell_mean(x: Tensor, owner: Tensor, count: int) -> Tensor:
+    """[count, C] the same for the mean."""
+    counted = torch.nn.functional.pad(x, (0, 1), value=1)
+    sums = counted.new_zeros(count, counted.shape[1]).scatter_add(0, owner[:, None].expand_as(counted), counted)
+    return sums[:, :-1] / sums[:, -1:]
+
+
+def adjacent_keys(keys: Tensor, level: int) -> Tensor:
+    """[T, 27] the keys of the 3×3×3 cells around those of `keys` [T], which are of this `level`."""
+    masks, carries = _steps(level, keys.device)
+    x, y, z = ((keys[:, None, None] & masks) + carries).bitwise_and_(masks).unbind(1)  # each [T, 3]
+    x = x | (keys & -(1 << CLOUD_SHIFT))[:, None]
+    return (x[:, :, None, None] | (y[:, :, None] | z[:, None])[:, None]).flatten(1)
+
+
+def find_keys(keys: Tensor, wanted: Tensor, is_sorted: bool = True) -> Tensor:
+    """[n, k] int32: for each of `wanted` [n, k], the first row of `keys` [T] that holds it, or T if none does."""
+    if use_cpu_loops(keys.new_empty(0, dtype=torch.float32)):
+        from .cpu.grid import find_keys
+
+        return find_keys(keys, wanted)
+    keys, rows = (keys, None) if is_sorted else keys.sort(stable=True)
+    found = torch.searchsorted(keys, wanted, out_int32=True).clamp_(max=len(keys) - 1)
+    is_missing = keys.index_select(0, found.flatten()).view_as(found) != wanted
+    return (found if rows is None else rows.int()[found]).masked_fill_(is_missing, len(keys))
 
 
 @cache

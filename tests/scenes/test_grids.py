@@ -5,6 +5,8 @@ import torch
 
 from dm3d_plugin import ops
 from dm3d_plugin.errors import InputError
+from dm3d_plugin.ops import grid_geometry
+from dm3d_plugin.ops.grid import cell_max, cell_mean
 
 SIZES = (300, 1, 40)
 STEPS = torch.tensor(list(product((-1, 0, 1), repeat=3)))
@@ -68,10 +70,12 @@ def test_the_convolution_and_its_gradients_match_a_dense_one(scene, assert_near,
         assert_near(actual, expected, 1e-12)
 
 
-def test_pooling_takes_each_cells_maximum(scene):
+def test_pooling_takes_each_cells_maximum_or_mean(scene):
     (grid,) = ops.build_grids(*scene, 0.3, [0])
     x = torch.randn(sum(SIZES), 5, device=grid.keys.device) - 9
-    assert torch.equal(grid.pool(x), torch.stack([x[grid.owner == cell].amax(0) for cell in range(len(grid.keys))]))
+    members = [x[grid.owner == cell] for cell in range(len(grid.keys))]
+    assert torch.equal(cell_max(x, grid.owner, len(members)), torch.stack([each.amax(0) for each in members]))
+    torch.testing.assert_close(cell_mean(x, grid.owner, len(members)), torch.stack([each.mean(0) for each in members]))
 
 
 @pytest.mark.parametrize("far", [1400.0, 1e30])
@@ -79,3 +83,46 @@ def test_a_scene_beyond_the_grid_is_refused(far, device):
     coord = torch.tensor([[0, 0, 0], [0, far, 0]], device=device)
     with pytest.raises(InputError, match="reach only 1,310"):
         ops.build_grids(coord, ops.Packing.from_sizes([2], device), 0.02, [0, 4])
+
+
+@pytest.mark.parametrize("loops", [True, False])
+def test_nearest_cells_match_a_full_search_of_the_adjacent_parents(scene, loops, monkeypatch):
+    if not loops:
+        for module in "grid", "grid_geometry":
+            monkeypatch.setattr(f"dm3d_plugin.ops.{module}.use_cpu_loops", lambda _: False)
+    for grid in ops.build_grids(*scene, 0.07, [0, 1, 2]):
+        parents, places, cloud = grid.cells.cpu() >> 1, grid.places.cpu() >> grid.level, clouds_of(grid)
+        squared = (places[:, None] - places).square().sum(2)
+        is_near = ((parents[:, None] - parents).abs().amax(2) <= 1) & (cloud[:, None] == cloud) & (squared < 1024**2)
+        for row, found in enumerate(grid_geometry.nearest_cells(grid, 12).cpu()):
+            expected = squared[row, is_near[row]].sort().values[:12].tolist()
+            assert squared[row, found].tolist() == expected + [0] * (12 - len(expected)) and is_near[row, found].all()
+
+
+@pytest.mark.parametrize("loops", [True, False])
+def test_heights_are_above_the_lowest_point_of_the_columns_around(scene, loops, monkeypatch):
+    monkeypatch.setattr("dm3d_plugin.ops.grid.use_cpu_loops", lambda tensor: loops and tensor.is_cpu)
+    coord, packing = scene
+    heights = grid_geometry.local_heights(ops.build_grids(coord, packing, 0.05, [0, 2]), (1, 2, 8)).cpu()
+    for cloud, found in zip((coord.cpu().double() / 0.05).split(SIZES), heights.split(SIZES), strict=True):
+        for width, height in zip((1, 2, 8), found.T, strict=True):
+            columns = (cloud.floor() - cloud.floor().amin(0))[:, :2] // width
+            is_around = (columns[:, None] - columns).abs().amax(2) <= 1
+            expected = cloud[:, 2] - torch.where(is_around, cloud[:, 2], torch.inf).amin(1)
+            assert (height - expected).abs().max() < 1 / 256
+
+
+def test_shapes_tell_a_plane_from_a_volume(device):
+    def thinnest(coord):
+        (grid,) = ops.build_grids(coord, ops.Packing.from_sizes([len(coord)], device), 0.1, [0])
+        return grid_geometry.neighbourhood_shapes(grid, grid_geometry.nearest_cells(grid, 12))[:, -2]
+
+    volume = torch.rand(900, 3, device=device)
+    plane = torch.cat([volume[:, :2], volume[:, :2].sum(1, keepdim=True)], 1)
+    assert thinnest(plane).max() < 0.15 and thinnest(volume).median() > 1
+
+
+def test_the_member_table_lists_each_cells_members(scene):
+    _, grid = ops.build_grids(*scene, 0.1, [0, 1])
+    for cell, members in enumerate(grid_geometry.member_table(grid, 8).tolist()):
+        assert set(members) == set((grid.owner == cell).nonzero().flatten().tolist())
