@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .files.measured import cell_keys, chunks
+
 TILE_POINTS = 200_000  # occupied cells of the grid, which is what a model's memory grows with
 WIDEST_CELLS = 50_000  # The scene backbone's curves reach 65,536 cells, and float32 resolves a 200th of one there.
-MARGIN_CELLS, MARGIN_SHARE = 64, 0.1  # A tile reaches past a cut by this far, or else by this share of the points.
-_MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F, 0x165667B19E3779F9], np.uint64)
+MARGIN_CELLS, MARGIN_FRACTION = 64, 0.1  # A tile reaches past a cut by this far, or else by this part of the points.
+SORTED_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -18,8 +20,8 @@ class Cut:
     margin: float
     side: int = 1  # 1 for the part above `place`, and -1 for the part below
 
-    def holds(self, coord: np.ndarray) -> np.ndarray:
-        along = coord[:, self.axis]
+    def holds(self, along: np.ndarray) -> np.ndarray:
+        """[n] bool, from the points' coordinates on `axis`."""
         return along >= self.place - self.margin if self.side > 0 else along < self.place + self.margin
 
     def halves(self) -> tuple["Cut", "Cut"]:
@@ -43,39 +45,49 @@ class Tile:
 
 def cell_leaders(coord: np.ndarray, grid_size: float) -> np.ndarray:
     """[N] bool, true for one point of each occupied cell. Cells are hashed, so that a scene may have any extent."""
-    keys = np.zeros(len(coord), np.uint64)
-    for along, mixer in zip(coord.T, _MIXERS, strict=True):
-        keys += np.clip((along - along.min()) / grid_size, 0, 2.0**62).astype(np.uint64) * mixer
-    leaders = np.zeros(len(coord), bool)
-    leaders[np.unique(keys, return_index=True)[1]] = True
+    keys, lowest = np.empty(len(coord), np.int64), [along.min() for along in coord.T]
+    for rows in chunks(len(coord)):
+        keys[rows] = cell_keys(np.clip((coord[rows] - lowest) / grid_size, 0, 2.0**62).astype(np.int64))
+    leaders, groups = np.zeros(len(coord), bool), len(coord) // SORTED_AT_ONCE + 1
+    group = keys.view(np.uint16)[3::4] % np.uint16(groups)  # A sort takes 32 bytes a key, so it takes them in groups.
+    for number in range(groups):
+        members = np.flatnonzero(group == number)
+        leaders[members[np.unique(keys[members], return_index=True)[1]]] = True
     return leaders
 
 
 def cut_into_tiles(
-    coord: np.ndarray, grid_size: float, most: int = TILE_POINTS, overlap: bool = True
+    coord: np.ndarray, grid_size: float, most: int = TILE_POINTS, overlap: bool = True, margin: float | None = None
 ) -> Iterator[Tile]:
-    """Halve `coord` [N, 3], finite and with z up, until no part occupies more than `most` cells."""
+    """Halve a scene until no part occupies more than `most` cells.
+
+    Args:
+        coord: [N, 3], finite and with z up.
+        grid_size: the width of a cell.
+        overlap: whether tiles reach past the cuts.
+        margin: how far they do, at most; by default `MARGIN_CELLS` cells.
+    """
     leaders = cell_leaders(coord, grid_size)
-    pending: list[tuple[np.ndarray, tuple[Cut, ...]]] = [(np.arange(len(coord)), ())]
+    margin = (MARGIN_CELLS * grid_size if margin is None else margin) * overlap
+    pending: list[tuple[np.ndarray, tuple[Cut, ...]]] = [(np.arange(len(coord), dtype=np.int32), ())]
     while pending:
         rows, cuts = pending.pop()
-        points, cells = coord[rows], leaders[rows]
-        extent = np.array([np.ptp(along) for along in points.T])
-        if cells.sum() <= most and extent.max() <= WIDEST_CELLS * grid_size:
-            yield Tile(rows, int(cells.sum()), cuts)
+        cells, extent = rows[leaders[rows]], np.array([np.ptp(along[rows]) for along in coord.T])
+        is_narrow = extent.max() <= WIDEST_CELLS * grid_size
+        if len(cells) <= most and is_narrow:
+            yield Tile(rows, len(cells), cuts)
             continue
-        margin = MARGIN_CELLS * grid_size * overlap
-        cut = _even_cut(points[cells], margin) if extent.max() <= WIDEST_CELLS * grid_size else None
+        cut = _even_cut(coord[cells[:: len(cells) // SORTED_AT_ONCE + 1]], margin) if is_narrow else None
         if cut is None:
             axis = int(extent.argmax())
-            cut = Cut(axis, points[:, axis].min() + extent[axis] / 2, min(margin, MARGIN_SHARE * extent[axis]))
-        pending += [(rows[half.holds(points)], (*cuts, half)) for half in cut.halves()]
+            cut = Cut(axis, coord[rows, axis].min() + extent[axis] / 2, min(margin, MARGIN_FRACTION * extent[axis]))
+        pending += [(rows[half.holds(coord[rows, cut.axis])], (*cuts, half)) for half in cut.halves()]
 
 
 def _even_cut(cells: np.ndarray, margin: float) -> Cut | None:
     """At the median of the longer horizontal axis, unless most cells lie on that plane. Floors stay with ceilings."""
-    shares = [0.1, 0.5 - MARGIN_SHARE, 0.5, 0.5 + MARGIN_SHARE, 0.9]
-    low, before, middle, after, high = np.quantile(cells[:, :2], shares, axis=0)
+    fractions = [0.1, 0.5 - MARGIN_FRACTION, 0.5, 0.5 + MARGIN_FRACTION, 0.9]
+    low, before, middle, after, high = np.quantile(cells[:, :2], fractions, axis=0)
     axis = int((high - low).argmax())
     cut = Cut(axis, middle[axis], min(margin, (after - before)[axis] / 2))
-    return cut if max(half.holds(cells).mean() for half in cut.halves()) < 0.8 else None
+    return cut if max(half.holds(cells[:, axis]).mean() for half in cut.halves()) < 0.8 else None

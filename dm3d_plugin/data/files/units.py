@@ -86,8 +86,9 @@ def las_unit(header: LasHeader, middle: np.ndarray) -> Unit | None:
     for found, key in (flat, LINEAR_UNIT), (heights, VERTICAL_UNIT):
         if str(keys.get(key)) in lengths and not (is_angles and found is flat):
             found.insert(len(found) if has_wkt else 0, lengths[str(keys[key])])
-    if not flat:
+    if not flat and not heights:
         return None
+    flat = flat or [("metre", 1.0)]
     (name, horizontal), (height_name, vertical) = flat[0], (heights or ([("metre", 1.0)] if is_angles else flat))[0]
     name = name if name == height_name else f"{name}, heights in {height_name}"
     if not is_angles:

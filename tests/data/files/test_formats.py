@@ -1,13 +1,15 @@
 import json
 import os
 import re
+import struct
 from pathlib import Path
 
+import laspy
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from dm3d_plugin.data.files import checks, cloud_from_array, find_clouds, lines, read_cloud
+from dm3d_plugin.data.files import checks, cloud_from_array, find_clouds, las, lines, read_cloud
 from dm3d_plugin.errors import InputError
 
 SQUARE = "0 0 0\n1 0 0\n1 1 0\n0 1 0\n"
@@ -17,6 +19,7 @@ PLY_XYZ = "property float x\nproperty float y\nproperty float z\n"
 @pytest.mark.parametrize("block_lines", [7, 1000])
 def test_every_format_gives_the_same_cloud(any_file, truth, monkeypatch, block_lines):
     monkeypatch.setattr(lines, "BLOCK_LINES", block_lines)
+    monkeypatch.setattr(las, "CHUNK_POINTS", block_lines)
     cloud = read_cloud(any_file.rename(any_file.with_suffix(any_file.suffix.upper())))
     assert cloud.coord.dtype == np.float64
     assert_allclose(cloud.coord, truth.coord, rtol=0, atol=1e-9)
@@ -77,6 +80,8 @@ def test_text_formats_saved_on_windows(save, truth, name):
         ("modelnet.off", f"OFF4 1 0\n{SQUARE}4 0 1 2 3\n"),
         ("comments.off", f"# by hand\nOFF\n\n4 2 0 # counts\n{SQUARE}3 0 1 2 255 0 0\n3 0 2 3 0.5 0.5 0.5\n"),
         ("relative.obj", "v 0 0 0\nv 1 0 0\nv 1 1 0\nf -3 -2 -1\nv 0 1 0\nvt 0 0\nvn 0 0 1\nf 1/1/1 3//1 -1/1\n"),
+        ("continued.obj", "v 0 0 0\nv 1 \\\n 0 0\nv 1 1 0\nv 0 1 0\nf 1 2 \\\r\n 3 \\\n 4\n"),
+        ("slashes.obj", "v 0 0 0\nv 1 0 0\nv 1 1 0\nv 0 1 0\nf 1/1/ 2/2/ 3/3/\nf 1/1/ 3/3/ 4/4/"),
         ("some-colour.obj", "v 0 0 0 1 0 0\nv 1 0 0\nv 1 1 0\nv 0 1 0\nf 1 2 3 4\n"),
         (
             "flags-first.ply",
@@ -192,3 +197,32 @@ def test_files_from_other_programs():
         assert_allclose([coord.min(0), coord.max(0)], [sample["min"], sample["max"]], 1e-7, err_msg=sample["file"])
         if "triangles" in sample:
             assert len(cloud.faces) == sample["triangles"]
+
+
+def test_a_laz_that_claims_too_many_points_is_refused_from_its_first_chunk(save, monkeypatch):
+    whole, asked = bytearray(save("cloud.laz").read_bytes()), []
+    whole[247:255] = (90_000_000).to_bytes(8, "little")
+    read_points = laspy.LasReader.read_points
+    monkeypatch.setattr(laspy.LasReader, "read_points", lambda self, n: asked.append(n) or read_points(self, n))
+    with pytest.raises(InputError, match="truncated"):
+        read_cloud(save("cloud.laz", bytes(whole)))
+    assert asked == [las.CHUNK_POINTS]
+
+
+@pytest.mark.parametrize("sizes", [(3, 3, 3), (4, 3, 5), (3, 4, 3)])
+def test_binary_ply_with_a_bool_and_lists_of_any_length(save, sizes):
+    header = f"ply\nformat binary_big_endian 1.0\nelement vertex 5\n{PLY_XYZ}property bool seen\nelement face 3\n"
+    header += "property list uchar short vertex_indices\nproperty bool flat\nend_header\n"
+    vertices = b"".join(struct.pack(">3f?", row, 0, 0, row % 2) for row in range(5))
+    faces = b"".join(struct.pack(f">B{size}h?", size, *range(size), True) for size in sizes)
+    cloud = read_cloud(save("a.ply", header.encode() + vertices + faces))
+    assert cloud.labels("seen").tolist() == [0, 1, 0, 1, 0]
+    assert cloud.faces.tolist() == [[0, corner - 1, corner] for size in sizes for corner in range(2, size)]
+
+
+@pytest.mark.parametrize("top, dtype, odd", [(1, "f4", 1.5), (255, "u2", 256), (255, "f8", 7e4), (65535, "u2", 0)])
+def test_one_odd_value_does_not_change_the_other_colours(truth, top, dtype, odd):
+    channels = (truth.color * (top / 255)).astype(dtype)
+    channels[0, 0] = odd
+    records = np.rec.fromarrays([*truth.coord.T, *channels.T], names="x,y,z,red,green,blue")
+    assert_array_equal(cloud_from_array(records).color[1:], truth.color[1:])

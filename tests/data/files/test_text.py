@@ -95,6 +95,25 @@ def test_unnamed_colours_normals_and_labels(save):
         cloud.labels(8)
 
 
+def test_a_fourth_column_beside_a_colour_is_told_apart_or_doubted(save):
+    random = np.random.default_rng(0)
+    coord, speckle, label = random.random((500, 3)), random.integers(256, size=(500, 4)), random.integers(5, size=500)
+    photo = speckle[:, :1] * 3 // 4 + random.integers(40, size=(500, 3))
+    plain = np.tile([200, 100, 50], (500, 1))
+
+    def read(*columns):
+        np.savetxt(path := save("a.txt", ""), np.column_stack([coord, *columns]), "%g")
+        return read_cloud(path)
+
+    for color in (photo, plain):
+        assert_array_equal(read(speckle[:, 3], color).color, color)
+        assert_array_equal(read(speckle[:, 3], color).field("intensity"), speckle[:, 3])
+        assert_array_equal(read(color, label).color, color)
+    assert_array_equal(read(speckle[:, :3], label).color, speckle[:, :3])
+    assert_array_equal(read(speckle[:, 3], photo, label).color, photo)
+    assert read(speckle).color is None and "columns 4 to 7 may be" in read(speckle).color_doubt
+
+
 def test_named_labels(save):
     cloud = read_cloud(save("a.csv", "x;y;z;Class;scalar_Part\n0,5;1;2;St. Anne, east;3\n1;2;3;wall;\n"))
     assert cloud.labels().tolist() == ["St. Anne, east", "wall"]

@@ -1,21 +1,84 @@
+import re
+
 import laspy
 import numpy as np
+import pypcd4
 import pytest
 import trimesh
 from numpy.testing import assert_array_equal
 
-from dm3d_plugin.data.files import Cloud, labelled_suffix, read_cloud, write_labelled
+from dm3d_plugin.data.files import Cloud, is_result, labelled_suffix, las, model_points, read_cloud, write_labelled
 from dm3d_plugin.errors import InputError
 
 
-def test_every_format_comes_back_with_its_labels(any_file, truth, tmp_path):
-    cloud = read_cloud(any_file)
+def test_every_format_comes_back_whole_with_marked_labels(any_file, truth, tmp_path, monkeypatch):
+    monkeypatch.setattr(las, "CHUNK_POINTS", 7)
+    cloud, confidence = read_cloud(any_file), np.arange(30) / 50
     out = tmp_path / f"out{labelled_suffix(cloud)}"
-    field = write_labelled(out, cloud, truth.label[::-1], truth.color)
+    field = write_labelled(out, cloud, truth.label[::-1], truth.color[::-1], confidence)
     written = read_cloud(out)
     assert_array_equal(written.coord, cloud.coord)
     assert_array_equal(written.faces, cloud.faces)
     assert_array_equal(written.labels(field), truth.label[::-1])
+    assert_array_equal(np.float32(written.field("confidence")), np.float32(confidence))
+    assert_array_equal(written.color, truth.color[::-1] if cloud.color is None else cloud.color)
+    assert (model_points(written).color is None) == (cloud.color is None)
+    assert is_result(out) and not is_result(any_file) and not cloud.predicted
+    assert {field, "confidence"} <= written.predicted
+    if cloud.has_field("label"):
+        assert_array_equal(written.labels(), truth.label)
+    if out.suffix == any_file.suffix:
+        for name, values in cloud.fields.items():
+            assert_array_equal(written.fields[name], values)
+        encoding = re.compile(rb"(format|DATA) (ascii|binary\w*)|LASF")
+        assert encoding.search(out.read_bytes())[0] == encoding.search(any_file.read_bytes())[0]
+    again = write_labelled(out.with_stem("again"), written, truth.label)
+    assert read_cloud(out.with_stem("again")).predicted == {*written.predicted, again} and again != field
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "binary_little_endian"])
+def test_a_ply_keeps_its_comments_lists_and_other_elements(save, tmp_path, encoding):
+    header = f"ply\nformat {encoding} 1.0\ncomment Größe\nelement camera 1\nproperty uchar lens\nelement vertex 2\n"
+    header += "".join(f"property uchar {name}\n" for name in "xyz") + "property list uchar uchar views\n{}"
+    header += "element edge 1\nproperty uchar first\nend_header\n"
+
+    def content(header, *rows):
+        text = "".join(" ".join(map(str, row)) + "\n" for row in rows).encode()
+        return header.encode() + (text if encoding == "ascii" else b"".join(map(bytes, rows)))
+
+    source = save("a.ply", content(header.format(""), [50], [1, 2, 3, 0], [4, 5, 6, 2, 8, 9], [1]))
+    write_labelled(tmp_path / "b.ply", read_cloud(source), np.array([7, 11]))
+    header = header.format("property int label\n").replace("comment", "comment dm3d predicted: label\ncomment")
+    rest = [] if encoding == "ascii" else [0, 0, 0]
+    expected = content(header, [50], [1, 2, 3, 0, 7, *rest], [4, 5, 6, 2, 8, 9, 11, *rest], [1])
+    assert (tmp_path / "b.ply").read_bytes() == expected
+
+
+def test_a_pcd_keeps_its_viewpoint_shape_and_descriptors(save, tmp_path):
+    header = "FIELDS x y z h\nCOUNT 1 1 1 2\nWIDTH 1\nHEIGHT 2\nVIEWPOINT 1 2 3 0 1 0 0\nDATA ascii\n"
+    write_labelled(
+        tmp_path / "b.pcd", read_cloud(save("a.pcd", header + "1 2 3 4 5\nnan nan nan 6 7\n")), np.array([8, 9])
+    )
+    written = pypcd4.PointCloud.from_path(tmp_path / "b.pcd")
+    assert (written.metadata.viewpoint, written.metadata.height) == ((1, 2, 3, 0, 1, 0, 0), 2)
+    assert written.numpy()[:, 3:].tolist() == [[4, 5, 8], [6, 7, -1]]
+
+
+def test_true_codes_win_over_predicted_labels_until_they_are_replaced(tmp_path):
+    source = laspy.create(point_format=1)
+    source.x, source.classification, source.withheld = np.arange(4.0), np.array([2, 7, 2, 1]), np.array([0, 0, 1, 0])
+    source.write(tmp_path / "a.las")
+    cloud, labels, confidence = read_cloud(tmp_path / "a.las"), np.array([6, -1, -1, 6]), np.array([0.9, 0, 0, 0])
+    write_labelled(tmp_path / "b.laz", cloud, labels)
+    assert read_cloud(tmp_path / "b.laz").labels().tolist() == [2, 7, 2, 1]
+    write_labelled(tmp_path / "c.laz", cloud, labels, confidence=confidence, field="classification")
+    delivered = read_cloud(tmp_path / "c.laz")
+    assert delivered.labels().tolist() == [6, 7, 2, 1] and delivered.field("withheld").tolist() == [0, 0, 1, 0]
+    assert delivered.label_field() in delivered.predicted
+    for field, cause in [("classification", "codes up to 31"), ("Intensity", "which is kept"), ("a b", "a letter")]:
+        with pytest.raises(InputError, match=cause):
+            write_labelled(tmp_path / "d.laz", cloud, labels + 60, field=field)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.las", "b.laz", "c.laz"]
 
 
 def test_ply_keeps_map_coordinates_and_missing_rows(tmp_path):
