@@ -6,11 +6,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LEVELS = [
-    {"errors"},
-    {"atomic", "building"},
+    {"errors", "text"},
+    {"atomic", "building", "tasks"},
     {"ops"},
     {"models"},
     {"data"},
+    {"viz"},
     {"evaluation"},
     {"config", "training"},
     {"experiments"},

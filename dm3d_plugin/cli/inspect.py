@@ -22,9 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from ..inspection.page import write_page
-    from ..inspection.picture import draw_report
     from ..inspection.report import inspect
     from ..prediction.outputs import OutputFolder
+    from ..viz.deformation import draw_report
 
     report = inspect(model_from(arguments), arguments.cloud, arguments.up, arguments.category)
     folder = OutputFolder(arguments.out, [arguments.cloud], arguments.overwrite)

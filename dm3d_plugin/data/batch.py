@@ -12,9 +12,14 @@ Sample = dict[str, np.ndarray]
 # Clouds end to end as tensors, with their cumulative ends in `offset` and their names in `name`.
 Batch = dict[str, Any]
 
-POINT_KEYS = ("coord", "grid_coord", "normal", "color", "strength", "height", "feat", "segment")
+POINT_KEYS = ("coord", "grid_coord", "normal", "color", "strength", "returns", "height", "feat", "segment")
 LABEL_KEYS = ("category", "cls_token", "segment")
 ORIGIN_KEYS = ("inverse", "origin_segment")  # a row for each point that there was before grid sampling
+
+
+def feature_width(key: str) -> int:
+    """The columns that a per-point field takes in `feat`."""
+    return {"coord": 3, "normal": 3, "color": 3, "returns": 2}.get(key, 1)
 
 
 def select_points(cloud: Mapping[str, Any], rows: Any) -> dict[str, Any]:

@@ -9,10 +9,11 @@ import torch
 
 from ..building import choose, require_count
 from ..errors import InputError
-from ..ops import Packing, farthest_points
-from .batch import LABEL_KEYS, ORIGIN_KEYS, Batch, Sample, collate, select_points
+from ..ops import Packing, evenly_spaced, farthest_points
+from .batch import LABEL_KEYS, ORIGIN_KEYS, POINT_KEYS, Batch, Sample, collate, select_points
 
 Configs = Sequence[Mapping[str, Any]]
+Fields = dict[str, torch.Tensor]  # one cloud's per-point fields
 
 
 class Preprocessing:
@@ -25,14 +26,47 @@ class Preprocessing:
         return [self(cloud) for cloud in clouds]
 
 
-class UnitSphere(Preprocessing):
-    """Move the centroid to the origin and the farthest point to distance 1."""
+class TensorPreprocessing(Preprocessing):
+    """A step that is written on tensors. Training, prediction and an exported graph all run `on_tensors`."""
+
+    def on_tensors(self, cloud: Fields) -> Fields:
+        raise NotImplementedError
 
     def __call__(self, cloud: Sample) -> Sample:
-        coord = cloud["coord"].astype(np.float64)  # map coordinates lose their detail in float32
-        coord -= coord.mean(axis=0)
-        radius = np.sqrt(np.einsum("nd,nd->n", coord, coord).max())
-        return {**cloud, "coord": (coord / (radius or 1.0)).astype(np.float32)}
+        tensors = {key: torch.from_numpy(cloud[key].copy()) for key in POINT_KEYS if key in cloud}
+        return {**cloud, **{key: value.numpy() for key, value in self.on_tensors(tensors).items()}}
+
+
+class UnitSphere(TensorPreprocessing):
+    """Move the centroid to the origin and the farthest point to distance 1.
+
+    A cloud whose largest coordinate lies between the two bounds `unless_within` stays as it is.
+    """
+
+    def __init__(self, unless_within: Sequence[float] = ()) -> None:
+        self.unless_within = unless_within
+
+    def on_tensors(self, cloud: Fields) -> Fields:
+        given = cloud["coord"].double()  # map coordinates lose their detail in float32
+        coord = given - given.sum(0) / given.shape[0]
+        radius = (coord * coord).sum(1).amax(0).sqrt()
+        coord = coord / torch.where(radius > 0, radius, 1.0)
+        if self.unless_within:
+            (low, high), reach = self.unless_within, given.abs().max()
+            coord = torch.where((reach >= low) & (reach <= high), given, coord)
+        return {**cloud, "coord": coord.float()}
+
+
+class FixedCount(TensorPreprocessing):
+    """Give exactly `count` points: the farthest of a larger cloud, or a smaller one's, repeated."""
+
+    def __init__(self, count: int) -> None:
+        self.count = require_count("DM3DFixedCount's count", count)
+
+    def on_tensors(self, cloud: Fields) -> Fields:
+        packing = Packing.uniform(1, cloud["coord"].shape[0], cloud["coord"].device)
+        farthest, repeated = farthest_points(cloud["coord"], packing, self.count), evenly_spaced(packing, self.count)
+        return select_points(cloud, torch.where(packing.offset > self.count, farthest[0], repeated[0]))
 
 
 class FarthestPoints(Preprocessing):
@@ -150,6 +184,7 @@ def _to_tensor(value: Any) -> Any:
 PREPROCESSING: dict[str, type[Preprocessing]] = {
     "DM3DUnitSphere": UnitSphere,
     "DM3DFarthestPoints": FarthestPoints,
+    "DM3DFixedCount": FixedCount,
     "DM3DCenterShift": CenterShift,
     "DM3DHeight": Height,
     "DM3DNormalizeColor": NormalizeColor,

@@ -1,1 +1,1 @@
-"""Metrics, result files and pictures."""
+"""Metrics and result files."""

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from ..data.batch import Batch, collate, to_device
 from ..data.dataset import rank_and_world
 from ..errors import InputError
+from ..tasks import TASKS
 from .metrics import METRICS, Metric, Output, Results
 from .report import format_classes, format_scores, write_metrics, write_tables
 
@@ -20,11 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class Evaluator:
-    """`model` is the bare module, not its DistributedDataParallel wrapper: ranks may have unequal shares."""
+    """`model` is the bare module, not its DistributedDataParallel wrapper: ranks may have unequal shards."""
 
     def __init__(self, model: nn.Module, loader: DataLoader, task: str, data: Mapping[str, Any]) -> None:
         self.model, self.loader, self.data = model, loader, data
-        self.metric_type = METRICS[task]
+        self.metric_type = METRICS[TASKS[task].metric]
         self.scores = self.metric_type.scores
         self.device = next(model.parameters()).device
 

@@ -15,7 +15,7 @@ Output = Mapping[str, torch.Tensor]
 
 
 class Metric:
-    """Built from a config's `data` section. An entry in METRICS makes its name a config's `task`."""
+    """Built from a config's `data` section. A task names its metric by its key in METRICS."""
 
     scores: tuple[str, ...]  # the headline keys of the results; the first picks the best epoch
     totals: torch.Tensor
@@ -79,7 +79,7 @@ class Accuracy(Metric):
         }
 
     def illustrate(self, results: Results, predict: Any, dataset: Any, folder: Path, title: str) -> list[Path]:
-        from .pictures import draw_confusion
+        from ..viz.scores import draw_confusion
 
         return [draw_confusion(results["confusion_matrix"], self.names, folder / "confusion.png", title)]
 
@@ -126,7 +126,7 @@ class PartIoU(Metric):
 
     def illustrate(self, results: Results, predict: Any, dataset: Any, folder: Path, title: str) -> list[Path]:
         """The first shape of each category, then the second, and so on: none is picked for its score."""
-        from .pictures import LabelledCloud, draw_labels
+        from ..viz.scores import LabelledCloud, draw_labels
 
         seen = [0] * len(self.categories)
         turns = []
@@ -163,13 +163,17 @@ class Reconstruction(Metric):
 
 
 class SceneIoU(Metric):
-    """Each class's IoU over all labelled points of the split, including those that grid sampling left out."""
+    """Each class's IoU over all labelled points of the split, including those that grid sampling left out.
+
+    With `miou_over="present"` in `data`, as for users' folders, `miou` averages only the classes that the split has.
+    """
 
     scores = ("miou", "accuracy")
     PICTURED_SCENES, PICTURED_POINTS = 4, 30_000
 
     def __init__(self, data: Mapping[str, Any], device: torch.device) -> None:
         super().__init__(data, device)
+        self.present_only = data.get("miou_over") == "present"
         self.ignore_index, self.up = data.get("ignore_index", -1), data.get("up", "z")
         self.totals = torch.zeros(len(self.names) ** 2 + 1, dtype=torch.int64, device=device)  # confusion, scenes
 
@@ -190,11 +194,13 @@ class SceneIoU(Metric):
             each.tolist() for each in (confusion.diagonal(), confusion.sum(1), confusion.sum(0))
         )
         results = scene_results(self.names, hits, labelled, predicted, int(self.totals[-1]))
+        if self.present_only:
+            results["miou"] = results["miou_of_present_classes"]
         return {**results, "confusion_matrix": confusion.tolist()}
 
     def illustrate(self, results: Results, predict: Any, dataset: Any, folder: Path, title: str) -> list[Path]:
         """Scenes from evenly spaced places in the split: none is picked for its score."""
-        from .pictures import LabelledCloud, draw_confusion, draw_labels
+        from ..viz.scores import LabelledCloud, draw_confusion, draw_labels
 
         clouds = []
         for index in range(0, len(dataset), -(-len(dataset) // self.PICTURED_SCENES)):
@@ -205,7 +211,7 @@ class SceneIoU(Metric):
             arrays = [x[rows].cpu().numpy() for x in (coord, batch["segment"], output["seg_logits"].argmax(1))]
             if len(rows):
                 clouds.append(LabelledCloud(batch.get("name", [f"scene {index + 1}"])[0], *arrays))
-        pictures = [draw_labels(clouds, folder / "predictions.png", title)] if clouds else []
+        pictures = [draw_labels(clouds, folder / "predictions.png", title, self.names)] if clouds else []
         return [*pictures, draw_confusion(results["confusion_matrix"], self.names, folder / "confusion.png", title)]
 
 
@@ -228,8 +234,8 @@ def scene_results(names: list[str], hits: list[int], labelled: list[int], predic
 
 
 METRICS: dict[str, type[Metric]] = {
-    "classification": Accuracy,
-    "part_segmentation": PartIoU,
-    "semantic_segmentation": SceneIoU,
-    "pretraining": Reconstruction,
+    "accuracy": Accuracy,
+    "part_iou": PartIoU,
+    "point_iou": SceneIoU,
+    "reconstruction": Reconstruction,
 }

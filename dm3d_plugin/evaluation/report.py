@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..atomic import atomic_path
+from ..text import format_table, printable
 from .metrics import Results
 
 
@@ -16,9 +17,7 @@ def format_scores(results: Results, scores: Iterable[str]) -> str:
 
 def format_classes(rows: list[dict[str, Any]]) -> str:
     """The `per_class` rows as a plain table."""
-    lines = [[spell(key) for key in rows[0]], *([_cell(value) for value in row.values()] for row in rows)]
-    width = max(len(name) for name, *_ in lines)
-    return "\n".join(f"  {name:<{width}}" + "".join(f"{cell:>10}" for cell in cells) for name, *cells in lines)
+    return format_table([spell(key) for key in rows[0]], [[_cell(value) for value in row.values()] for row in rows])
 
 
 def write_metrics(results: Results, folder: Path) -> Path:
@@ -49,7 +48,9 @@ def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> Path:
 
 
 def _as_text(cell: Any) -> Any:
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    if not isinstance(cell, str):
+        return cell
+    return "'" * cell.startswith(("=", "+", "-", "@", "\t", "\r")) + printable(cell)
 
 
 def spell(key: str) -> str:

@@ -11,6 +11,8 @@ from ..config.load import Config
 from ..errors import InputError
 from ..evaluation.metrics import METRICS
 from ..evaluation.report import spell, write_csv
+from ..tasks import task_of
+from ..text import format_table
 from .sweep import Sweep
 
 Row = dict[str, Any]
@@ -21,9 +23,9 @@ class Study:
 
     def __init__(self, path: Path, recipes: list[tuple[str, Config]], seeds: list[int]) -> None:
         self.path, self.seeds, self.names = path, seeds, [name for name, _ in recipes]
-        if len({config.task for _, config in recipes}) > 1 or not all(config.evaluate for _, config in recipes):
+        if len({task_of(config) for _, config in recipes}) > 1 or not all(config.evaluate for _, config in recipes):
             raise InputError("The configs of a study must have the same task, and must evaluate.")
-        self.scores = METRICS[recipes[0][1].task].scores
+        self.scores = METRICS[task_of(recipes[0][1]).metric].scores
         folders = [re.sub(r"\W+", "_", name).strip("_").lower() for name in self.names]
         for name, folder in zip(self.names, folders, strict=True):
             if not folder or folders.count(folder) > 1:
@@ -67,31 +69,11 @@ class Study:
         for row in rows:
             by_seed = " ".join(f"{value:.4f}" for value in row[f"{self.scores[0]}_by_seed"])
             cost = f"{row['parameters']:,}", f"{row['training_seconds']:.0f} s"
-            lines.append(
-                [row["name"].replace("|", r"\|"), *(cell(row, score) for score in self.scores), by_seed, *cost]
-            )
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        lines.insert(1, ["-" * width for width in widths])
-        return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+            lines.append([row["name"], *(cell(row, score) for score in self.scores), by_seed, *cost])
+        return format_table(lines[0], lines[1:], markdown=True)
 
     def _plot(self, rows: list[Row]) -> None:
-        from matplotlib.figure import Figure
-        from matplotlib.ticker import EngFormatter
+        from ..viz.scores import draw_study
 
-        score, figure = self.scores[0], Figure(figsize=(11, 4.2), layout="constrained")
-        costs = {"training_seconds": "training seconds (median)", "parameters": "parameters"}
-        for axes, (cost, label) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
-            marks = [
-                axes.errorbar(row[cost], row[score], row[f"{score}_std"], fmt="osD^"[number // 10 % 4], capsize=3)
-                for number, row in enumerate(rows)
-            ]
-            axes.set(xlabel=label, ylabel=spell(score))
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-            axes.label_outer()
-            axes.grid(alpha=0.3)
-        for text in figure.legend(marks, self.names, loc="outside right center").get_texts():
-            text.set_parse_math(False)
         title = f"{rows[0]['data']}: the last epoch, mean ± standard deviation over {len(self.seeds)} seeds"
-        figure.suptitle(title, parse_math=False)
-        with atomic_path(self.path / "study.png") as path:
-            figure.savefig(path, dpi=120)
+        draw_study(rows, self.scores[0], spell(self.scores[0]), self.path / "study.png", title)

@@ -1,8 +1,7 @@
 """Tracing a model, writing the file, and checking the file against the model."""
 
 import copy
-import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +11,9 @@ from torch.export import ExportedProgram
 
 from ..atomic import atomic_path
 from ..data import files
-from ..data.samples import as_sample
+from ..data.samples import RETURN_NAMES, as_sample
 from ..errors import InputError
+from ..models.card import CARD_KEY
 from ..models.tasks import MASKED_LOGIT
 from ..ops import use_backend
 from ..ops.substitution import substitute
@@ -32,7 +32,7 @@ class ExportReport:
     inputs: dict[str, str]  # each name's type and shape
     output: dict[str, str]
     runtime: str  # in which the file was checked
-    errors: dict[int, float]  # by the number of points: the largest difference, as a share of the largest logit
+    errors: dict[int, float]  # by the number of points: the largest difference, as a fraction of the largest logit
 
 
 @dataclass
@@ -58,7 +58,9 @@ def export(model: nn.Module, path: str | Path, float64: bool = False) -> ExportR
     with use_backend("torch"), atomic_path(path) as temporary:
         expected = [_ordinary_logits(pipeline, example) for example in others]
         program = _trace(pipeline, traced)
-        file_format.write(program, temporary, pipeline.model.logits_key, json.dumps(asdict(card)))
+        file_format.write(
+            program, temporary, pipeline.model.logits_key, replace(card, training_files=None).metadata()[CARD_KEY]
+        )
         run = file_format.open(temporary)
         errors = {len(each.cloud): _check(run, each, logits) for each, logits in zip(others, expected, strict=True)}
     return ExportReport(
@@ -76,7 +78,8 @@ def _example(pipeline: Pipeline, size: int, dtype: np.dtype) -> Example:
     normal /= np.linalg.norm(normal, axis=1, keepdims=True)
     coord = (normal * random.uniform(2, 8, 3) + random.uniform(-20, 20, 3)).astype(dtype)
     color = random.integers(256, size=(size, 3), dtype=np.uint8)
-    cloud = files.Cloud(coord.astype(np.float64), color, normal, {"strength": random.random(size)})
+    fields = {"strength": random.random(size), **{name: random.integers(1, 4, size) for name in RETURN_NAMES}}
+    cloud = files.Cloud(coord.astype(np.float64), color, normal, fields)
     inputs, sample = {"coord": coord}, as_sample(cloud, pipeline.feature_keys)
     if unknown := set(pipeline.feature_keys) - set(sample):
         raise InputError(f"Cannot export a model that reads the feature {', '.join(sorted(unknown))}.")

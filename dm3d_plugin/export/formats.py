@@ -13,9 +13,9 @@ import torch
 from torch.export import ExportedProgram
 
 from ..errors import InputError
+from ..models.card import CARD_KEY
 
 OPSET = 18
-CARD_KEY = "dm3d_card"
 
 Runner = Callable[[Mapping[str, np.ndarray]], np.ndarray]
 

@@ -12,9 +12,8 @@ from matplotlib import colormaps
 from matplotlib.colors import to_hex
 
 from ..atomic import atomic_path
-from ..evaluation.pictures import TILT, TURN
-from .picture import SCAN_COLORS
-from .report import BlockReport, Report
+from ..viz.deformation import SCAN_COLORS, BlockReport, Report
+from ..viz.style import TILT, TURN
 
 DECIMALS = 4
 

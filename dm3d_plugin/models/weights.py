@@ -1,9 +1,8 @@
 """Saving and opening weights. Opening a file never runs code from it."""
 
-import json
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,43 +15,10 @@ from ..atomic import atomic_path
 from ..building import Spec
 from ..errors import InputError
 from . import authors
-from .host_preprocessing import own_preprocessing
+from .card import ModelCard
 from .registry import build_model, unvetted_types
 
-FORMAT_VERSION = 1
-LEAST_SHARE = 0.01  # of the parameters, for a file to start from. Point-MAE's fills about 6% of our classifier.
-
-
-@dataclass
-class ModelCard:
-    """What `model.safetensors` holds beside the tensors."""
-
-    model: dict[str, Any]
-    preprocessing: list[dict[str, Any]] = field(default_factory=list)
-    class_names: list[str] = field(default_factory=list)
-    category_names: list[str] = field(default_factory=list)
-    class_labels: list[int] = field(default_factory=list)  # each class's number in the files, if not 0, 1, 2, ...
-    up: str | None = "y"  # the axis that pointed up in training; None if that is unknown
-    category_probe: list[list[float]] = field(default_factory=list, repr=False)  # see training/probe.py
-
-    @staticmethod
-    def from_config(config: Spec) -> "ModelCard":
-        """From a whole config or a model's. The `preprocessing` is the validation split's `transform` list."""
-        model, data = dict(config.get("model", config)), config.get("data", {})
-        split = data.get("val") or data.get("train") or {}
-        names, categories, labels = (list(data.get(key, ())) for key in ("names", "category_names", "labels"))
-        card = ModelCard(model, list(split.get("transform") or ()), names, categories, labels)
-        if not card.is_for_objects:
-            card.preprocessing = own_preprocessing(card.preprocessing)
-        card.up = data.get("up", "y" if card.is_for_objects else "z")
-        return card
-
-    @property
-    def is_for_objects(self) -> bool:
-        """Whether the model takes single objects, rather than scenes in metres."""
-        return self.model.get("type") in ("DM3DClassifier", "DM3DPartSegmentor", "DefaultClassifier") or (
-            self.model.get("backbone", {}).get("type") == "DM3D-v1m1"
-        )
+LEAST_FRACTION = 0.01  # of the parameters, for a file to start from. Point-MAE's fills about 6% of our classifier.
 
 
 @dataclass
@@ -60,10 +26,10 @@ class LoadReport:
     loaded: list[str]
     left_random: list[str]  # the model's, which the file lacks or holds in another shape
     unused: list[str]  # the file's
-    share: float  # of the model's parameters, that was loaded
+    fraction: float  # of the model's parameters, that was loaded
 
     def __str__(self) -> str:
-        lines = [f"Loaded {len(self.loaded)} tensors, {self.share:.1%} of the parameters: {_summary(self.loaded)}."]
+        lines = [f"Loaded {len(self.loaded)} tensors, {self.fraction:.1%} of the parameters: {_summary(self.loaded)}."]
         if self.left_random:
             lines.append(f"{len(self.left_random)} stay random: {_summary(self.left_random)}.")
         if self.unused:
@@ -83,9 +49,8 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def save_weights(path: str | Path, model: nn.Module, card: ModelCard) -> None:
     state = {name: tensor.detach().cpu().contiguous() for name, tensor in _unwrapped(model).state_dict().items()}
-    metadata = {"dm3d_format": str(FORMAT_VERSION), "dm3d_card": json.dumps(asdict(card))}
     with atomic_path(path) as temporary:
-        temporary.write_bytes(safetensors.torch.save(state, metadata))
+        temporary.write_bytes(safetensors.torch.save(state, card.metadata()))
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -110,13 +75,9 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], ModelCard | None]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            version = metadata.get("dm3d_format", str(FORMAT_VERSION))
-            if version != str(FORMAT_VERSION):
-                raise InputError(f"{path} has format {version}; this release reads {FORMAT_VERSION}. Upgrade it.")
-            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return state, ModelCard(**json.loads(metadata["dm3d_card"])) if "dm3d_card" in metadata else None
-    except (safetensors.SafetensorError, json.JSONDecodeError, TypeError) as error:
+            card = ModelCard.from_metadata(file.metadata() or {}, path)
+            return {name: file.get_tensor(name) for name in file.keys()}, card  # noqa: SIM118
+    except safetensors.SafetensorError as error:
         raise InputError(f"Cannot read {path}: it is damaged or truncated ({error}).") from error
 
 
@@ -131,7 +92,15 @@ def _read(path: Path, partial: bool = False) -> tuple[dict[str, Tensor], ModelCa
     state = {name.removeprefix("module."): tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
     if authors.is_authors_state(state):
         return authors.convert_state(state, keep_others=partial), None, True
-    return state, None, False
+    return state, ModelCard.from_metadata(checkpoint, path) or _card_of_run(path), False
+
+
+def _card_of_run(checkpoint: Path) -> ModelCard | None:
+    """A checkpoint of format 1 has no card, but its run's weights do. The probe fits those weights alone."""
+    folder = checkpoint.absolute().parent
+    weights = folder.parent / "model.safetensors"
+    card = _read_safetensors(weights)[1] if folder.name == "model" and weights.is_file() else None
+    return card and replace(card, category_probe=[])
 
 
 def _fill(model: nn.Module, state: Mapping[str, Tensor], path: Path, partial: bool) -> LoadReport:
@@ -145,7 +114,7 @@ def _fill(model: nn.Module, state: Mapping[str, Tensor], path: Path, partial: bo
         raise InputError(f"{path} does not match the model: none of its {len(state)} tensors fits.")
     # A new head is what fine-tuning is for, but a backbone of other sizes is the wrong file.
     clashing = [name for name in unused if name in sizes and "head" not in name.partition(".")[0]]
-    is_other_model = report.share < LEAST_SHARE or sum(sizes[name] for name in clashing) > loaded
+    is_other_model = report.fraction < LEAST_FRACTION or sum(sizes[name] for name in clashing) > loaded
     if is_other_model or (not partial and (left_random or unused)):
         name = (clashing or left_random or unused)[0]
         theirs, ours = (tuple(each[name].shape) if name in each else "absent" for each in (state, own))
@@ -181,11 +150,13 @@ def load(
 ) -> nn.Module:
     """Open a trained model, in evaluation mode, with its `ModelCard` as `.card`.
 
-    A `model.safetensors` needs nothing else. Pointcept's `.pth` needs `config`: the run's, or only its model's. For a
+    Our weights and checkpoints need nothing else. Pointcept's `.pth` needs `config`: the run's, or its model's. For a
     classifier of the authors', keywords such as `num_patches=` give what its tensors do not show.
     """
     path = Path(path)
     state, card, from_authors = _read(path)
+    if card is not None and "folder" in (config or ()):  # Without its data, such a config describes no model.
+        config = None
     if config is not None:
         described = ModelCard.from_config(config)
         card = replace(card, model=described.model) if card else described

@@ -1,17 +1,16 @@
 """From a file or an array to a model's input, by the preprocessing that its weights record."""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..data import batch, files
-from ..data.batch import Batch, select_points, to_device
-from ..data.samples import AXES, as_sample, object_points, turned_sample
-from ..data.transforms import Configs, feature_keys, prepare_batch, preprocess, split_cacheable
+from ..data.batch import Batch, to_device
+from ..data.samples import AXES, as_sample, feature_scales, object_points, rotate_sample_up
+from ..data.transforms import Configs, feature_keys, prepare_batch, split_cacheable
 from ..errors import InputError
 from ..models.weights import ModelCard
 
@@ -32,10 +31,6 @@ def card_of(model: nn.Module) -> ModelCard:
 
 def device_of(model: nn.Module) -> torch.device:
     return next(model.parameters()).device
-
-
-def is_classifier(model: nn.Module) -> bool:
-    return "Classifier" in card_of(model).model["type"]
 
 
 def finite(logits: Tensor) -> Tensor:
@@ -71,53 +66,59 @@ def check_up(card: ModelCard, up: str | None) -> None:
 def preprocessing_of(model: nn.Module) -> Configs:
     """The card's steps. Weights that record none, as the authors' do not, get those of the usual benchmarks."""
     card = card_of(model)
+    if card.kind.logits_key is None:
+        raise InputError(
+            "These weights come from pre-training, so they have no classes to predict. "
+            "Fine-tune them first, with `dm3d train --weights`."
+        )
     if card.preprocessing:
         return card.preprocessing
     if not card.is_for_objects or card.model["backbone"].get("in_channels", 3) != 3:
         raise InputError("These weights do not say which features they read. Give the config they were trained with.")
-    if not is_classifier(model):
+    if not card.kind.labels_clouds:
         return [UNIT_SPHERE]
     is_scanobjectnn = card.model.get("head", card.model).get("num_classes") == SCANOBJECTNN_CLASSES
     count = SCANOBJECTNN_POINTS if is_scanobjectnn else USUAL_POINTS
     return [UNIT_SPHERE, {"type": "DM3DFarthestPoints", "count": count}]
 
 
-def upright_sample(model: nn.Module, points: files.Cloud, up: str | None) -> batch.Sample:
-    """The arrays that the model needs of finite points whose axis `up` points up, turned as in training."""
+def object_steps(model: nn.Module) -> Configs:
+    """The preprocessing of an object of any size and density, for prediction and for export.
+
+    A model that was trained on clouds as they were stored, about the unit sphere, can take no other size. A
+    classifier's sparse cloud has its points repeated, as in training.
+    """
+    leading, rest = map(list, split_cacheable(preprocessing_of(model)))
+    if UNIT_SPHERE not in leading:
+        leading.insert(0, {**UNIT_SPHERE, "unless_within": USUAL_REACH})
+    samplings = [index for index, step in enumerate(leading) if step["type"] == "DM3DFarthestPoints"]
+    if samplings and card_of(model).kind.labels_clouds:
+        leading[samplings[-1]] = {**leading[samplings[-1]], "type": "DM3DFixedCount"}
+    return leading + rest
+
+
+def upright_sample(
+    model: nn.Module, points: files.Cloud, up: str | None, scales: Mapping[str, float] | None = None
+) -> batch.Sample:
+    """The arrays that the model needs of finite points whose axis `up` points up, rotated as in training.
+
+    For a part of a file, `scales` gives the whole file's `feature_scales`.
+    """
     card = card_of(model)
     check_up(card, up)
-    sample = as_sample(points, feature_keys(preprocessing_of(model)))
-    return turned_sample(sample, up or card.up, card.up if card.is_for_objects else "z")
+    scales = scales or feature_scales(points, card.feature_scales)
+    sample = as_sample(points, feature_keys(preprocessing_of(model)), scales)
+    return rotate_sample_up(sample, up or card.up, card.up if card.is_for_objects else "z")
 
 
 def object_batch(model: nn.Module, samples: Sequence[batch.Sample]) -> tuple[Batch, list[np.ndarray]]:
     """A batch on the model's device, and for each of its clouds the rows of the sample that it holds."""
     device = device_of(model)
-    leading, rest = split_cacheable(preprocessing_of(model))
     # The rows ride along as labels, which every transform keeps beside their points.
     clouds = [{**sample, "segment": np.arange(len(sample["coord"]))} for sample in samples]
-    if UNIT_SPHERE not in leading:
-        clouds = [_within_reach(cloud) for cloud in clouds]
-    clouds = preprocess(clouds, leading, device)
-    if is_classifier(model):
-        count = next((step["count"] for step in reversed(leading) if step["type"] == "DM3DFarthestPoints"), 0)
-        clouds = [_repeated(cloud, count) for cloud in clouds]
-    joined = prepare_batch(clouds, rest, device)
+    joined = prepare_batch(clouds, object_steps(model), device)
     rows = np.split(joined.pop("segment").numpy(), joined["offset"][:-1].numpy())
     return to_device(joined, device), rows
-
-
-def _within_reach(cloud: batch.Sample) -> batch.Sample:
-    """A model that was trained on clouds as they were stored, about the unit sphere, can take no other size."""
-    if USUAL_REACH[0] <= np.abs(cloud["coord"]).max() <= USUAL_REACH[1]:
-        return cloud
-    return preprocess([cloud], [UNIT_SPHERE], torch.device("cpu"))[0]
-
-
-def _repeated(cloud: batch.Sample, count: int) -> dict[str, Any]:
-    """A sparse cloud with its points repeated, as training and an exported model repeat them."""
-    size = len(cloud["coord"])
-    return cloud if size >= count else select_points(cloud, np.arange(count) * size // count)
 
 
 def model_input(model: nn.Module, source: Source, up: str | None = None) -> Batch:

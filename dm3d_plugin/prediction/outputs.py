@@ -29,13 +29,15 @@ class OutputFolder:
 
     def write_segmentation(self, source: Path, result: Segmentation, picture: bool = True) -> dict[str, str]:
         """The labelled cloud and its picture. Returns their paths, and the name of the field that holds the labels."""
-        from .picture import draw_segmentation, label_colors  # A classifier need not wait for matplotlib.
+        from ..viz.labels import draw_segmentation, label_colors  # A classifier need not wait for matplotlib.
 
         cloud_path, picture_path = self.claim(f"{self.stems[source]}_labelled", labelled_suffix(result.cloud), ".png")
-        field = write_labelled(cloud_path, result.cloud, result.labels, label_colors(result, result.labels))
+        field = write_labelled(cloud_path, result.cloud, result.labels, label_colors(result.names, result.labels))
         written = {"output": str(cloud_path), "field": field}
         if picture:
-            written["picture"] = str(draw_segmentation(result, picture_path, source.name))
+            title = f"{source.name}: {result.category}" if result.category else source.name
+            drawn = draw_segmentation(result.cloud, result.labels, result.names, result.up, picture_path, title)
+            written["picture"] = str(drawn)
         return written
 
     def write_classes(self, summaries: Sequence[dict[str, Any]]) -> Path:

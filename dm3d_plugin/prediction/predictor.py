@@ -49,7 +49,7 @@ class Predictor:
         self.device = inputs.device_of(model)
         inputs.check_up(self.card, up)
         inputs.preprocessing_of(model)
-        self.is_classifier = inputs.is_classifier(model)
+        self.is_classifier = self.card.kind.labels_clouds
         self.categories = category_names(model)
         self.category = None if category is None else find_category(model, str(category))
         self.scale, self.scenes = scale, None

@@ -15,6 +15,7 @@ from ..errors import InputError
 # The settings that shape the weights. A resumed run must keep them, though its data may have moved.
 RECIPE = ("model", "data", "augment", "optimizer", "scheduler", "param_dicts", "epoch", "batch_size", "clip_grad",
           "gradient_accumulation_steps", "seed")  # fmt: skip
+IF_SET = ("weight_averaging", "class_balance")
 
 
 def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
@@ -26,7 +27,8 @@ def write_checkpoint(path: Path, checkpoint: dict[str, Any]) -> None:
 
 def recipe_of(config: Config) -> dict[str, str]:
     """The settings in RECIPE, by dotted key."""
-    return {key: value for section in RECIPE for key, value in _flatten(section, config[section])}
+    sections = (*RECIPE, *filter(config.get, IF_SET))
+    return {key: value for section in sections for key, value in _flatten(section, config[section])}
 
 
 def _flatten(key: str, value: Any) -> Iterator[tuple[str, str]]:

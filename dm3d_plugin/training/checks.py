@@ -5,11 +5,12 @@ from ..config.load import Config, has_dm3d_trainer, splits_of
 from ..data.readers import READERS, reader_config
 from ..data.transforms import TRANSFORMS
 from ..errors import InputError
-from ..evaluation.metrics import METRICS
+from ..tasks import task_of
 from .step import AMP_DTYPES
 
 COUNTS = ("epoch", "eval_interval", "log_interval", "gradient_accumulation_steps", "batch_size")
 SWITCHES = ("resume", "overwrite", "evaluate", "enable_amp")
+FRACTIONS = ("weight_averaging", "class_balance")
 
 
 def check_settings(config: Config, world: int = 1) -> None:
@@ -27,14 +28,17 @@ def check_settings(config: Config, world: int = 1) -> None:
             require_count(key, config[key], least)
     if config.clip_grad is not None and not (isinstance(config.clip_grad, int | float) and config.clip_grad > 0):
         raise InputError(f"clip_grad must be a positive number or None, not {config.clip_grad!r}.")
-    for key, choices in (("task", METRICS), ("amp_dtype", AMP_DTYPES)):
-        if config[key] not in list(choices):
-            raise InputError(f"{key} must be one of {', '.join(choices)}, not {config[key]!r}.")
+    if config.amp_dtype not in list(AMP_DTYPES):
+        raise InputError(f"amp_dtype must be one of {', '.join(AMP_DTYPES)}, not {config.amp_dtype!r}.")
+    for key in FRACTIONS:
+        if not (isinstance(value := config.get(key, 0), int | float) and 0 <= value <= 1):
+            raise InputError(f"{key} must be a number from 0 to 1, not {value!r}.")
+    task = task_of(config)
     if config.batch_size % world:
         raise InputError(f"batch_size={config.batch_size} cannot be shared evenly among {world} GPUs.")
-    if config.mix_prob and config.task in ("classification", "part_segmentation"):
+    if config.mix_prob and task.domain == "objects":
         raise InputError("mix_prob joins clouds but not their categories, so it is only for scenes.")
-    if require_count("test_votes", config.get("test_votes", 0), least=0) and config.task != "classification":
+    if require_count("test_votes", config.get("test_votes", 0), least=0) and not task.labels_clouds:
         raise InputError(f"Voting is for classification, and this config's task is {config.task}.")
     _check_classes(config)
     for split in splits_of(config):

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..data.batch import Batch, collate, to_device
+from ..data.samples import rotate_up
 from ..models.recording import blocks_of, recording
+from ..text import printable
 
 SAMPLES, MOST_POINTS = 6, 50_000  # No sample is added once there are that many points, so a scene comes alone.
-TILE = 192  # pixels
 
 
 class Monitor:
@@ -67,9 +68,12 @@ class Monitor:
         if "cls_logits" in outputs and "category" in batch:
             writer.add_text("predictions", self._table(batch, outputs["cls_logits"]), epoch)
         elif "seg_logits" in outputs and len(batch.get("segment", ())) == len(outputs["seg_logits"]):
-            columns = batch["coord"], batch["segment"], outputs["seg_logits"].argmax(1)
-            clouds = zip(*(column.cpu().split(list(batch["sizes"])) for column in columns), strict=True)
-            image = np.concatenate([_tiles(self.up, *(each.numpy() for each in cloud)) for cloud in clouds], 1)
+            from ..viz.scores import LabelledCloud, thumbnails
+
+            coord = rotate_up(batch["coord"].cpu().numpy(), self.up, "y")
+            columns = coord, batch["segment"].cpu().numpy(), outputs["seg_logits"].argmax(1).cpu().numpy()
+            clouds = zip(*(np.split(column, np.cumsum(batch["sizes"])[:-1]) for column in columns), strict=True)
+            image = np.concatenate([thumbnails(LabelledCloud("", *cloud)) for cloud in clouds], 1)
             writer.add_image("predictions/truth_above_prediction", image, epoch, dataformats="HWC")
 
     def _table(self, batch: Batch, logits: Tensor) -> str:
@@ -82,24 +86,4 @@ class Monitor:
                 samples, batch["category"].tolist(), predicted, probabilities, strict=True
             )
         ]
-        return "\n".join(f"    {' '.join(line.split())}" for line in lines)
-
-
-def _tiles(up: str | None, coord: np.ndarray, truth: np.ndarray, predicted: np.ndarray) -> np.ndarray:
-    """[2 * TILE, TILE, 3] uint8. The pixels are set directly: a figure would take a hundred times as long."""
-    from matplotlib import colormaps
-
-    from ..data.samples import turned
-    from ..evaluation.pictures import oblique_view
-
-    right, high, towards = oblique_view(turned(coord, up, "y"))
-    order = np.argsort(towards)
-    flat = np.stack([-high, right], 1)[order]
-    flat -= (flat.min(0) + flat.max(0)) / 2
-    rows, columns = (flat * (TILE / 2 - 6) / (np.abs(flat).max() or 1) + TILE / 2).astype(int).T
-    palette = colormaps["tab20"](np.r_[0:20:2, 1:20:2], bytes=True)[:, :3]
-    tiles = np.full((2, TILE, TILE, 3), 255, np.uint8)
-    down, across = np.indices((3, 3)).reshape(2, 9) - 1
-    for tile, labels in zip(tiles, (truth[order, None], predicted[order, None]), strict=True):
-        tile[rows[:, None] + down, columns[:, None] + across] = np.where(labels[..., None] < 0, 0, palette[labels % 20])
-    return np.concatenate(tiles)
+        return "\n".join(f"    {' '.join(printable(line).split())}" for line in lines)

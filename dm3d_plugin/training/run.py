@@ -71,7 +71,7 @@ class Run:
         self.results: Results = {}  # of the latest evaluation
         self.best: Results = {}  # the best evaluation's epoch and scores
         self.best_value = -math.inf
-        if config.task == "classification" and (loader.batch_size or 0) < 2:
+        if card.kind.labels_clouds and (loader.batch_size or 0) < 2:
             raise InputError("The classifier's BatchNorm needs at least 2 clouds in each GPU's training batch.")
 
     def restore(self) -> None:
@@ -102,10 +102,7 @@ class Run:
         checkpoint = read_checkpoint(path)
         check_resumable(checkpoint, self.config, path)
         self.model.load_state_dict(checkpoint["state_dict"])
-        self.step.optimizer.load_state_dict(checkpoint["optimizer"])
-        self.step.scheduler.load_state_dict(checkpoint["scheduler"])
-        if checkpoint["scaler"]:
-            self.step.scaler.load_state_dict(checkpoint["scaler"])
+        self.step.load_state_dict(checkpoint)
         self.epoch, self.best_value = checkpoint["epoch"], checkpoint["best_metric_value"]
         self.results, self.best, self.progress.seconds, self.progress.latest = json.loads(checkpoint["history"])
         logger.info(f"Resuming after epoch {self.epoch}, from {path}")
@@ -149,15 +146,14 @@ class Run:
             return
         checkpoint = {"epoch": self.epoch, "state_dict": state, "best_metric_value": self.best_value}
         if self.best.get("epoch") == self.epoch:
-            write_checkpoint(self.folder.best_checkpoint, checkpoint)
+            write_checkpoint(self.folder.best_checkpoint, checkpoint | self.card.metadata())
         if self.epoch == self.config.epoch:
             self.card.category_probe = fit_category_probe(self.model, self.loader.dataset)
         save_weights(self.folder.weights, self.model, self.card)
         write_metrics(self.metrics(), self.folder.path)
         checkpoint |= {
-            "optimizer": self.step.optimizer.state_dict(),
-            "scheduler": self.step.scheduler.state_dict(),
-            "scaler": self.step.scaler.state_dict(),
+            **self.step.state_dict(),
+            **self.card.metadata(),
             "recipe": recipe_of(self.config),
             "history": json.dumps([self.results, self.best, self.progress.seconds, self.progress.latest]),
         }

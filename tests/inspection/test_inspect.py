@@ -13,8 +13,8 @@ from matplotlib.image import imread
 from dm3d_plugin.cli import main
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.inspection.page import write_page
-from dm3d_plugin.inspection.picture import draw_report
 from dm3d_plugin.inspection.report import inspect
+from dm3d_plugin.viz.deformation import draw_report
 from tests.tiny_models import classifier, save, segmenter
 
 COORD = np.random.default_rng(0).normal(size=(200, 3)) * [3, 2, 1]
@@ -94,7 +94,7 @@ def test_the_command_writes_both_files_and_replaces_nothing(tmp_path, capsys):
 
 def test_a_scene_model_and_a_foreign_backbone_are_refused():
     scene, foreign = classifier(), classifier()
-    scene.card.model = dict(type="DM3DSegmentor", backbone=dict(type="DM3D-v1m2"))
+    scene.card.task = "semantic_segmentation"
     foreign.backbone = torch.nn.Identity().eval()
     for model, message in (scene, "Only models for objects"), (foreign, "no Deformable Mamba Block"):
         with pytest.raises(InputError, match=message):

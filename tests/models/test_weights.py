@@ -65,6 +65,6 @@ def test_missing_truncated_newer_and_mismatched_files_are_named(saved, tiny_mode
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(InputError, match=r"model\.safetensors: it is damaged or truncated"):
         dm3d_plugin.load(path)
-    safetensors.torch.save_file({"x": torch.ones(1)}, path, {"dm3d_format": "2"})
-    with pytest.raises(InputError, match="has format 2; this release reads 1"):
+    safetensors.torch.save_file({"x": torch.ones(1)}, path, {"dm3d_format": "3"})
+    with pytest.raises(InputError, match="has format 3; this release reads up to 2"):
         dm3d_plugin.load(path)

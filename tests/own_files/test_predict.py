@@ -10,7 +10,7 @@ from dm3d_plugin import build_model, load, predict
 from dm3d_plugin.cli import main
 from dm3d_plugin.data.files import read_cloud
 from dm3d_plugin.data.readers.synthetic import SyntheticParts
-from dm3d_plugin.data.samples import OBJECT_POINTS, turned
+from dm3d_plugin.data.samples import OBJECT_POINTS, rotate_up
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.models.weights import ModelCard, save_weights
 from dm3d_plugin.prediction import model_input
@@ -33,7 +33,7 @@ def test_units_position_and_up_axis_do_not_matter(classifier, segmenter, shape, 
 
 @pytest.mark.parametrize(("up", "new_up"), [(a, b) for a in "xyz" for b in "xyz"])
 def test_turning_never_mirrors(up, new_up):
-    axes = turned(np.eye(3), up, new_up)
+    axes = rotate_up(np.eye(3), up, new_up)
     assert np.linalg.det(axes) == 1 and axes["xyz".index(up), "xyz".index(new_up)] == 1
 
 

@@ -9,7 +9,7 @@ from dm3d_plugin import build_model, load, predict
 from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.dataset import open_clouds
 from dm3d_plugin.data.files import Cloud
-from dm3d_plugin.data.samples import turned
+from dm3d_plugin.data.samples import rotate_up
 from dm3d_plugin.data.tiles import cut_into_tiles
 from dm3d_plugin.errors import InputError
 from tests.scenes.data import TINY_SCENE_BACKBONE
@@ -63,7 +63,7 @@ def test_the_model_sees_the_same_scene_whatever_its_place_unit_and_up_axis(model
     coord, seen = site(9)[0], []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]["coord"].cpu()))
     results = [predict(model, coord), predict(model, coord + MAP)]
-    results.append(predict(model, turned(coord, "z", "y") * 1024, up="y", scale=1 / 1024))
+    results.append(predict(model, rotate_up(coord, "z", "y") * 1024, up="y", scale=1 / 1024))
     assert all(torch.equal(each, seen[0]) for each in seen) and seen[0][:, 0].max() == pytest.approx(1.5, abs=0.05)
     assert not any(result.notes for result in results)
     assert "--scale" in predict(model, coord * 1000).notes[0] and "--scale" in predict(model, coord / 1000).notes[0]

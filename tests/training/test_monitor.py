@@ -6,7 +6,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from dm3d_plugin.models import load
-from dm3d_plugin.training.monitor import TILE, Monitor
+from dm3d_plugin.training.monitor import Monitor
+from dm3d_plugin.viz.scores import THUMBNAIL
 from tests.host.harness import in_pointcept, needs_pointcept
 from tests.scenes.data import HOST_SCENES, TINY_SCENE_BACKBONE
 from tests.support import TINY_DEMO, dm3d
@@ -53,8 +54,8 @@ def test_training_logs_at_its_milestones(tmp_path):
     assert sum(tag.startswith("deformation/") for tag in events.Tags()["scalars"]) == 8
     images = events.Images("predictions/truth_above_prediction")
     assert [(image.step, image.width, image.height) for image in images] == [
-        (2, 5 * TILE, 2 * TILE),
-        (3, 5 * TILE, 2 * TILE),
+        (2, 5 * THUMBNAIL, 2 * THUMBNAIL),
+        (3, 5 * THUMBNAIL, 2 * THUMBNAIL),
     ]
 
 
@@ -79,8 +80,8 @@ def test_models_without_deformation_get_predictions_alone(device):
         Monitor(model.to(device), RandomClouds(), [], "z", held_out=True).write([writer], 1)
         [(tag, value)] = writer.items()
         assert tag.startswith("predictions")
-    unlabelled, labelled = value[:TILE, :TILE], value[:TILE, TILE:]
-    assert (unlabelled == 0).all(2).any() and not (labelled == 0).all(2).any()
+    unlabelled, labelled = value[:THUMBNAIL, :THUMBNAIL], value[:THUMBNAIL, THUMBNAIL:]
+    assert (unlabelled == 128).all(2).any() and not (labelled == 128).all(2).any()
 
 
 def test_training_samples_give_no_predictions():
@@ -98,4 +99,4 @@ def test_pointcepts_engine_logs_a_scene_too(tmp_path):
     assert dm3d("train", "scannet", options, engine="pointcept", data=data, out=out) == 0
     events = EventAccumulator(str(out)).Reload()
     assert [event.step for event in events.Scalars("deformation/displacement/block_1")] == [2]
-    assert [image.height for image in events.Images("predictions/truth_above_prediction")] == [2 * TILE]
+    assert [image.height for image in events.Images("predictions/truth_above_prediction")] == [2 * THUMBNAIL]

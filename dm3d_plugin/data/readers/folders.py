@@ -11,7 +11,7 @@ from ...errors import InputError
 from .. import files
 from ..batch import Sample, select_points
 from ..memo import remembered
-from ..samples import as_sample, object_points, scene_points, turned, turned_sample
+from ..samples import as_sample, object_points, rotate_sample_up, rotate_up, scene_points
 from ..tiles import TILE_POINTS, Tile, cut_into_tiles
 from .base import FolderReader
 from .splits import Listing
@@ -125,7 +125,7 @@ class LabelledScenes(LabelledObjects):
         scan, tiles = _tiled_scan(path, self.grid_size, self.up, TILE_POINTS, path.stat().st_ctime_ns)
         if number == len(tiles) - 1:
             _tiled_scan.cache_clear()
-        whole = turned_sample(as_sample(scan, self.features), self.up, "z")  # Intensity is scaled by the whole scan's.
+        whole = rotate_sample_up(as_sample(scan, self.features), self.up, "z")
         return {**select_points(whole, tiles[number].rows), "segment": self.classes(scan.take(tiles[number].rows))}
 
 
@@ -134,7 +134,7 @@ def _tiled_scan(
     path: Path, grid_size: float, up: str | None, most: int, version: int
 ) -> tuple[files.Cloud, list[Tile]]:
     scan = scene_points(files.read_cloud(path), grid_size)
-    return scan, list(cut_into_tiles(turned(scan.coord, up, "z"), grid_size, most, overlap=False))
+    return scan, list(cut_into_tiles(rotate_up(scan.coord, up, "z"), grid_size, most, overlap=False))
 
 
 def _tile_sizes(path: Path, grid_size: float, up: str | None, most: int) -> list[int]:

@@ -1,6 +1,6 @@
-"""A report as a PNG: a row for each block."""
+"""What the deformable scan does to one object, as a PNG with a row for each block."""
 
-import warnings
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +9,47 @@ from matplotlib.collections import LineCollection
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure
 
-from ..evaluation.pictures import oblique_view, save_figure
-from .report import BlockReport, Report
+from .style import oblique_view, save_figure
 
 SCAN_COLORS = "plasma"
 MAGNIFIED = 12  # tokens
 WIDTH, ROW_HEIGHT, TITLE_HEIGHT = 16.0, 3.5, 0.25  # inches
 PANEL, PITCH, LEFT, BOTTOM = 2.55, 3.15, 0.35, 0.45
+LABELS = {
+    "sigma_s": "σ_s {:.3g}",
+    "sigma_t": "σ_t {:.3g}",
+    "displacement": "mean |Δp| {:.2f}",
+    "displacement_saturated": "Δp saturated {:.0%}",
+    "shift": "mean |Δt| {:.2f}",
+    "shift_saturated": "Δt saturated {:.0%}",
+    "gain": "mean gain {:.2f}",
+}
+
+
+@dataclass
+class BlockReport:
+    """G tokens in scan order, with y up. What the block does not use is None."""
+
+    centres: np.ndarray  # [G, 3] p
+    path: np.ndarray  # [G, 3] where each slot reads after the reordering: `interaction` @ p
+    displacement: np.ndarray | None  # [G, 3] Δp
+    shift: np.ndarray | None  # [G] Δt
+    reach: float  # the largest possible |Δt|
+    interaction: np.ndarray | None  # [G, G]
+    gain: np.ndarray | None  # [G]
+    statistics: dict[str, float]
+
+    @property
+    def summary(self) -> str:
+        parts = [text.format(self.statistics[name]) for name, text in LABELS.items() if name in self.statistics]
+        return ", ".join(parts) or "no deformation"
+
+
+@dataclass
+class Report:
+    title: str
+    points: np.ndarray  # [n, 3] of the model's input, with y up
+    blocks: list[BlockReport]
 
 
 def draw_report(report: Report, path: Path) -> Path:
@@ -37,9 +71,7 @@ def draw_report(report: Report, path: Path) -> Path:
         _draw_series(shift, "Δt, the shift along the scan", block.shift, 0, (-block.reach, block.reach))
         _draw_interaction(matrix, block.interaction)
         _draw_series(gain, "CASU's gain on the step", block.gain, 1, (1, 2))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        return save_figure(figure, path, report.title)
+    return save_figure(figure, path, report.title)
 
 
 def _flat(coord: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Every picture, on one projection and one palette. None needs a display."""
