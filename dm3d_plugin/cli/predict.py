@@ -1,7 +1,7 @@
 """Classify point-cloud files, or label each of their points.
 
-Files may be PLY, PCD, LAS, LAZ, OFF, OBJ, STL, NPY, NPZ, XYZ, TXT, CSV or PTS. A file that cannot be used is named,
-and the others are still processed.
+Files may be PLY, PCD, LAS, LAZ, OFF, OBJ, STL, NPY, NPZ, XYZ, TXT, CSV, PTS or KITTI's BIN, and a scene may be
+one of Pointcept's folders. A file that cannot be used is named, and the others are still processed.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
+from ..text import printable
 from . import print_error
 from .arguments import user_path
 from .model import add_model, model_from
@@ -21,10 +22,15 @@ from .model import add_model, model_from
 if TYPE_CHECKING:
     from rich.progress import Progress
 
-    from ..prediction import Prediction, Predictor
+    from ..prediction import Predictor
 
 DEFAULT_OUT = Path("predictions")
 LISTED_LABELS = 6
+SCAN_LINES = {
+    "converted_from": "Unit: {}. The model saw metres, and the result keeps the file's unit",
+    "flagged": "Withheld or noise: {:,} points, which get no label",
+    "strays": "Far strays: {:,} points, which get a nearby point's label and a confidence of 0",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,9 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"for labelled clouds and pictures (default: {DEFAULT_OUT}), or a classifier's predictions.csv",
     )
     parser.add_argument("--overwrite", action="store_true", help="replace earlier results instead of numbering anew")
+    parser.add_argument("--field", metavar="NAME", help="the labels' field; `classification` writes LAS's own")
     parser.add_argument("--up", type=str.lower, choices=("x", "y", "z"), help="the files' up axis, if not the model's")
     parser.add_argument("--category", metavar="NAME", help="for parts: the shapes' category (default: inferred)")
-    parser.add_argument("--scale", type=float, metavar="X", help="for scenes: from the files' unit to the model's")
+    parser.add_argument(
+        "--scale",
+        type=float,
+        metavar="X",
+        help="for scenes: from the files' unit to the model's, in place of any that they state",
+    )
     parser.add_argument(
         "--tile-points",
         type=int,
@@ -52,24 +64,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from ..data.files.writing import check_field_name
     from ..prediction import Classification, Predictor, Segmentation
     from ..prediction.outputs import OutputFolder
 
     if arguments.top < 1:
         raise InputError("--top must be at least 1.")
-    predictor = Predictor(
-        model_from(arguments), arguments.up, arguments.category, arguments.scale, arguments.tile_points
-    )
+    check_field_name(arguments.field)
+    options = arguments.up, arguments.category, arguments.scale, arguments.tile_points
+    predictor = Predictor(model_from(arguments), *options, probabilities=False)
+    if predictor.is_classifier and arguments.field:
+        raise InputError("--field is for models that label each point. This one classifies whole files.")
     out = arguments.out or (None if predictor.is_classifier else DEFAULT_OUT)
-    paths, failures = _find(arguments.files, out)
-    folder = out and OutputFolder(out, paths, arguments.overwrite)
+    paths, failures = _find(arguments.files)
+    folder = out and OutputFolder(out, paths, arguments.overwrite, arguments.field)
     print(_introduction(predictor), file=sys.stderr)
-    summaries, results = [], zip(paths, predictor.each(paths), strict=True)
+    summaries, results = [], predictor.each(paths)
     with _progress(len(paths)) as progress:
         if predictor.scenes:
             bar = progress.add_task("Tiles", visible=False)
             predictor.scenes.on_tile = lambda done, n: progress.update(bar, completed=done, total=n, visible=n > 1)
-        for path, result in progress.track(results, len(paths), description="Files"):
+        for path in progress.track(paths, description="Files"):
+            result = next(results)
             try:
                 if isinstance(result, InputError):
                     raise result
@@ -82,7 +98,8 @@ def run(arguments: argparse.Namespace) -> int:
                 continue
             summaries.append({"file": str(path), **summary})
             if not arguments.json:
-                print(_describe(result, summaries[-1]), flush=True)
+                print(printable(_describe(summaries[-1])), flush=True)
+            del result  # before the next scan is read
     if arguments.json:
         print(json.dumps(summaries, indent=2))
     if predictor.is_classifier and folder and summaries:
@@ -92,29 +109,29 @@ def run(arguments: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _find(named: list[Path], out: Path | None) -> tuple[list[Path], int]:
-    """The files in the order given, each once, and the number of folders that gave none."""
-    from ..data.files import find_clouds
+def _find(named: list[Path]) -> tuple[list[Path], int]:
+    """The files in the order given, each once, and the number of folders that gave none.
+
+    A search of a folder leaves out earlier results, wherever they lie and whatever they are called.
+    """
+    from ..data.files import find_clouds, is_result
 
     found: dict[str, Path] = {}
     failures = 0
     for path in named:
         try:
-            inside = find_clouds([path])
+            inside = [each for each in find_clouds([path]) if each == path or not is_result(each)]
+            if not inside:
+                raise InputError(
+                    f"{path}: the folder holds only earlier results. To label those again, name the files."
+                )
         except InputError as error:
             print_error(str(error))
             failures += 1
             continue
-        if out is not None and path.resolve() in out.resolve().parents:  # Earlier results are not inputs.
-            inside = [each for each in inside if not _is_result(each, out)]
         for each in inside:
             found.setdefault(os.path.abspath(each), each)
     return list(found.values()), failures
-
-
-def _is_result(path: Path, out: Path) -> bool:
-    is_ours = "_labelled" in path.stem or path.match("predictions*.csv")
-    return is_ours and path.parent.resolve() == out.resolve()
 
 
 def _introduction(predictor: "Predictor") -> str:
@@ -149,11 +166,12 @@ def _progress(files: int) -> Iterator["Progress"]:
         yield bar
 
 
-def _describe(result: "Prediction", summary: dict[str, Any]) -> str:
+def _describe(summary: dict[str, Any]) -> str:
     size = f"{summary['points']:,} points"
     if summary["skipped"]:
         size += f", of which {summary['skipped']:,} have no position and were left out"
-    lines = [f"{summary['file']} ({size})", *(f"Note: {note}" for note in result.notes)]
+    lines = [f"{summary['file']} ({size})", *(f"Note: {note}" for note in summary["notes"])]
+    lines += [text.format(summary[key]) for key, text in SCAN_LINES.items() if summary.get(key)]
     if "top" in summary:
         lines.append(", ".join(f"{each['label']} {each['probability']:.1%}" for each in summary["top"]))
         return "\n  ".join(lines)
@@ -162,9 +180,9 @@ def _describe(result: "Prediction", summary: dict[str, Any]) -> str:
         inferred = "" if probability is None else f" (inferred, {probability:.0%}; --category names another)"
         lines.append(f"Category: {summary['category']}{inferred}")
     classes = sorted(summary["classes"], key=lambda each: -each["points"])
-    labelled = summary["points"] - summary["skipped"]
-    shares = [f"{each['name']} {each['points'] / labelled:.1%}" for each in classes[:LISTED_LABELS]]
+    labelled = sum(each["points"] for each in classes)
+    fractions = [f"{each['name']} {each['points'] / labelled:.1%}" for each in classes[:LISTED_LABELS]]
     more = [f"and {len(classes) - LISTED_LABELS} more"] if len(classes) > LISTED_LABELS else []
-    lines.append(f"Labels: {', '.join(shares + more)}")
+    lines.append(f"Labels: {', '.join(fractions + more)}")
     picture = f" and {summary['picture']}" if "picture" in summary else ""
     return "\n  ".join([*lines, f"Wrote {summary['output']} (field `{summary['field']}`){picture}"])

@@ -1,26 +1,33 @@
-"""Carries labels from the points that a model saw to all the others."""
+"""Carries results from the points that a model saw to all the others."""
 
 import numpy as np
 import torch
 
-from ..data.files import UNLABELLED
-
-QUERIES_AT_ONCE = 1 << 20
+from ..data.files.measured import chunks
 
 
-def spread_labels(labels: np.ndarray, seen: np.ndarray, coord: np.ndarray) -> np.ndarray:
-    """For each of `coord` [N, 3], the label [n] of the nearest of `seen` [n, 3]; `UNLABELLED` if it is not finite."""
-    spread, finite = np.full(len(coord), UNLABELLED, np.int32), np.isfinite(coord).all(axis=1)
+def nearest_rows(seen: np.ndarray, coord: np.ndarray, slack: float = 0.0) -> np.ndarray:
+    """[N] for each of `coord` [N, 3], the row of the nearest of `seen` [n, 3]; -1 if it is not finite.
+
+    `slack` accepts a point that is farther by this fraction, which is much faster for distant queries.
+    """
+    nearest, finite = np.full(len(coord), -1, np.int32), np.isfinite(coord).all(axis=1)
     if len(seen) == finite.sum() and np.array_equal(seen, coord if finite.all() else coord[finite]):
-        spread[finite] = labels
-        return spread
+        nearest[finite] = np.arange(len(seen))
+        return nearest
     from scipy.spatial import KDTree
 
     # A tree cannot split copies of one point, and some sensors write (0, 0, 0) for every miss.
     order = np.lexsort(seen.T)
     distinct = order[np.r_[True, np.diff(seen[order], axis=0).any(axis=1)]]
-    tree, labels = KDTree(seen[distinct], balanced_tree=False), labels[distinct]
-    for start in range(0, len(coord), QUERIES_AT_ONCE):
-        rows = start + np.flatnonzero(finite[start : start + QUERIES_AT_ONCE])
-        spread[rows] = labels[tree.query(coord[rows], workers=torch.get_num_threads())[1]]
-    return spread
+    tree = KDTree(seen[distinct], balanced_tree=False)
+    for chunk in chunks(len(coord)):
+        rows = chunk.start + np.flatnonzero(finite[chunk])
+        found = tree.query(coord[rows].clip(-1e100, 1e100), eps=slack, workers=torch.get_num_threads())[1]
+        nearest[rows] = distinct[found]
+    return nearest
+
+
+def gather(values: np.ndarray, rows: np.ndarray, missing: float = 0) -> np.ndarray:
+    """`values[rows]`, with `missing` for the row -1."""
+    return np.concatenate([values, np.full_like(values[:1], missing)])[rows]

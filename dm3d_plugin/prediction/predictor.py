@@ -1,6 +1,7 @@
 """Runs a trained model on clouds, in batches."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, overload
 
@@ -9,14 +10,13 @@ import torch
 from torch import nn
 
 from ..data import batch, files
-from ..data.samples import object_points, scene_points
-from ..data.tiles import TILE_POINTS
+from ..data.samples import OBJECT_POINTS, object_points
 from ..errors import InputError
 from . import inputs
 from .categories import category_names, find_category, infer_categories
 from .inputs import Source, finite
-from .nearest import spread_labels
-from .results import Classification, Prediction, Segmentation
+from .nearest import gather, nearest_rows
+from .results import Classification, Prediction, Segmentation, keeps_probabilities, label_names
 from .scenes import SceneLabeller
 
 # A batch is full at so many clouds, or so many points that the model sees, or so many that wait for their labels.
@@ -44,6 +44,7 @@ class Predictor:
         category: str | None = None,
         scale: float | None = None,
         tile_points: int | None = None,
+        probabilities: bool | None = None,
     ) -> None:
         self.model, self.card, self.up = model, inputs.card_of(model), up
         self.device = inputs.device_of(model)
@@ -52,16 +53,17 @@ class Predictor:
         self.is_classifier = self.card.kind.labels_clouds
         self.categories = category_names(model)
         self.category = None if category is None else find_category(model, str(category))
-        self.scale, self.scenes = scale, None
+        self.probabilities, self.scenes = probabilities, None
         if not self.card.is_for_objects:
-            self.scenes = SceneLabeller(model, TILE_POINTS if tile_points is None else tile_points)
+            self.scenes = SceneLabeller(model, up, scale, tile_points, probabilities)
         elif scale is not None or tile_points is not None:
             raise InputError("A scale and tiles are for scenes. This model takes objects, whatever their size.")
-        if scale is not None and not 0 < scale < np.inf:
-            raise InputError(f"The scale must be a positive number, not {scale}.")
 
     def each(self, sources: Iterable[Source]) -> Iterator[Prediction | InputError]:
         """A result for each source in turn, or the error that says why it has none."""
+        if self.scenes is not None:
+            yield from map(self._scene, sources)
+            return
         waiting: list[Opened | InputError] = []
         for source in sources:
             try:
@@ -73,49 +75,49 @@ class Predictor:
                 waiting = []
         yield from self._finish(waiting)
 
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.model.modules()}
+        try:
+            self.model.eval()
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes.items():
+                module.training = training
+
+    def _scene(self, source: Source) -> Segmentation | InputError:
+        assert self.scenes is not None
+        try:
+            with self._evaluating():
+                return self.scenes.label(source)
+        except InputError as error:
+            return InputError(str(error))  # Its traceback would keep the whole scan in memory.
+
     def _open(self, source: Source) -> Opened:
         cloud = inputs.open_cloud(source)
-        seen = scene_points(cloud, self.scenes.grid_size / (self.scale or 1)) if self.scenes else object_points(cloud)
-        sample = inputs.upright_sample(self.model, seen, self.up)
-        return Opened(cloud, seen, {**sample, "coord": sample["coord"] * self.scale} if self.scale else sample)
+        seen = object_points(cloud)
+        return Opened(cloud, seen, inputs.upright_sample(self.model, seen, self.up))
 
     def _is_full(self, opened: list[Opened]) -> bool:
         kind = "cuda" if self.device.type == "cuda" else "cpu"
         return (
-            len(opened) >= (1 if self.scenes else BATCH_CLOUDS[kind])
+            len(opened) >= BATCH_CLOUDS[kind]
             or sum(len(item.cloud) for item in opened) >= WAITING_POINTS
             or (not self.is_classifier and sum(len(item.seen) for item in opened) >= BATCH_POINTS[kind])
         )
 
     def _finish(self, waiting: list[Opened | InputError]) -> list[Prediction | InputError]:
         opened = [item for item in waiting if isinstance(item, Opened)]
-        modes = {module: module.training for module in self.model.modules()}
-        try:
-            self.model.eval()
-            with torch.no_grad():
-                results = iter(self._run(opened) if opened else ())
-        finally:
-            for module, training in modes.items():
-                module.training = training
+        with self._evaluating():
+            results = iter(self._objects(opened) if opened else ())
         return [next(results) if isinstance(item, Opened) else item for item in waiting]
-
-    def _run(self, opened: list[Opened]) -> Sequence[Prediction | InputError]:
-        if self.scenes is None:
-            return self._objects(opened)
-        [item] = opened
-        try:
-            classes, notes = self.scenes.label(item.sample)
-        except InputError as error:
-            return [InputError(f"{item.cloud.source or 'The scene'}: {error}")]
-        result = self._segmentation(item, item.seen.coord, classes, self.scenes.classes)
-        result.notes += notes
-        return [result]
 
     def _objects(self, opened: list[Opened]) -> Sequence[Prediction]:
         joined, rows = inputs.object_batch(self.model, [item.sample for item in opened])
         if self.is_classifier:
             logits = finite(self.model(joined)["cls_logits"])
-            names = self._names(logits.shape[1])
+            names = list(label_names(self.card, logits.shape[1]).values())
             return [
                 Classification(cloud=item.cloud, notes=_notes(item), names=names, probabilities=probabilities)
                 for item, probabilities in zip(opened, logits.softmax(1).cpu().numpy(), strict=True)
@@ -124,10 +126,10 @@ class Predictor:
         if self.categories:
             joined["cls_token"] = torch.tensor([index for index, _ in categories], device=self.device)
         logits = finite(self.model(joined)["seg_logits"])
-        classes = logits.argmax(1).cpu().split(list(joined["sizes"]))
+        clouds = logits.cpu().split(list(joined["sizes"]))
         return [
-            self._segmentation(item, item.seen.coord[kept], found.numpy(), logits.shape[1], *category)
-            for item, kept, found, category in zip(opened, rows, classes, categories, strict=True)
+            self._segmentation(item, item.seen.coord[kept], own, *category)
+            for item, kept, own, category in zip(opened, rows, clouds, categories, strict=True)
         ]
 
     def _categories(self, joined: batch.Batch) -> list[tuple[int | None, float | None]]:
@@ -137,27 +139,28 @@ class Predictor:
         probability, index = infer_categories(self.model, joined).max(1)
         return list(zip(index.tolist(), probability.tolist(), strict=True))
 
-    def _names(self, count: int) -> list[str]:
-        return self.card.class_names or [str(index) for index in range(count)]
-
     def _segmentation(
         self,
         item: Opened,
         coord: np.ndarray,  # [n, 3] the points that the model labelled
-        classes: np.ndarray,  # [n]
-        count: int,  # of the model's classes
+        logits: torch.Tensor,  # [n, classes]
         category: int | None = None,
         probability: float | None = None,
     ) -> Segmentation:
-        labels, names = np.array(self.card.class_labels or range(count)), self._names(count)
+        names = list(label_names(self.card, logits.shape[1]).items())
         parts = getattr(self.model, "category_parts", None)
-        possible = parts[category] if parts and category is not None else range(count)
+        possible = sorted(parts[category] if parts and category is not None else range(len(names)))
+        probabilities, rows = logits[:, possible].softmax(1).numpy(), nearest_rows(coord, item.cloud.coord)
+        labels = np.array([names[index][0] for index in possible], np.int32)[logits[:, possible].argmax(1).numpy()]
+        keeps = keeps_probabilities(self.probabilities, len(rows), len(possible))
         is_guess = probability is not None and not self.card.category_probe
         return Segmentation(
             cloud=item.cloud,
             notes=_notes(item) + ([GUESSED] if is_guess else []),
-            labels=spread_labels(labels[classes], coord, item.cloud.coord),
-            names={int(labels[index]): names[index] for index in possible},
+            labels=gather(labels, rows, files.UNLABELLED),
+            confidence=gather(probabilities.max(axis=1), rows),
+            probabilities=gather(probabilities, rows) if keeps else None,
+            names=dict(names[index] for index in possible),
             up=self.up or self.card.up or "z",
             category=None if category is None else self.categories[category],
             category_probability=probability,
@@ -165,7 +168,11 @@ class Predictor:
 
 
 def _notes(item: Opened) -> list[str]:
-    return [f"only {len(item.seen)} points, too few for a reliable result"] if len(item.seen) < FEW_POINTS else []
+    notes = [f"only {len(item.seen)} points, too few for a reliable result"] if len(item.seen) < FEW_POINTS else []
+    strays = int(item.cloud.finite.sum()) - len(item.seen)
+    if strays > 0 and item.cloud.faces is None and len(item.seen) < OBJECT_POINTS:
+        notes.append(f"the model did not see {strays:,} of the points, which lie far from the rest")
+    return notes
 
 
 @overload
@@ -180,8 +187,10 @@ def predict(model: nn.Module, source: Source | list[Source], **options: Any) -> 
 
     - `up`: the source's up axis, "x", "y" or "z", if it is not the model's (`model.card.up`).
     - `category`: for parts, the shape's category. Without it, the category is inferred.
-    - `scale`: for scenes, the factor from the source's unit to the model's, such as 0.001 for millimetres.
+    - `scale`: for scenes, the factor from the source's unit to the model's, such as 0.001 for millimetres. It
+      replaces the unit that a LAS file states.
     - `tile_points`: for scenes, the most points that the model takes at once, after its grid has thinned them.
+    - `probabilities`: whether a `Segmentation` keeps them for every point. By default it does, up to 1 GB of them.
     """
     is_list = isinstance(source, list)
     results = []

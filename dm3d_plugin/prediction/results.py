@@ -1,15 +1,31 @@
 """What `predict` returns."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from ..data.files import UNLABELLED, Cloud
+from ..data.files.measured import Status, chunks
+from ..models.weights import ModelCard
+
+MOST_PROBABILITIES = 250_000_000  # 1 GB
+
+
+def label_names(card: ModelCard, count: int) -> dict[int, str]:
+    """The number and the name of each of a model's `count` classes, in the order of its logits."""
+    return dict(zip(card.class_labels or range(count), card.class_names or map(str, range(count)), strict=True))
+
+
+def keeps_probabilities(wanted: bool | None, points: int, classes: int) -> bool:
+    return points * classes <= MOST_PROBABILITIES if wanted is None else wanted
 
 
 @dataclass(eq=False, kw_only=True)
 class Prediction:
+    """What every result has."""
+
     cloud: Cloud = field(repr=False)  # as it was read
     notes: list[str] = field(default_factory=list)  # reasons to doubt the result
 
@@ -30,6 +46,8 @@ class Prediction:
 
 @dataclass(eq=False, kw_only=True)
 class Classification(Prediction):
+    """One class for the whole cloud."""
+
     names: list[str] = field(repr=False)
     probabilities: np.ndarray = field(repr=False)  # [classes]
     label: str = field(init=False)  # the likeliest class
@@ -50,22 +68,40 @@ class Classification(Prediction):
 
 @dataclass(eq=False, kw_only=True)
 class Segmentation(Prediction):
-    labels: np.ndarray  # [points] int32, in the cloud's order; UNLABELLED where a point has no position
+    """A label for each point, in the cloud's order. Points that get none have a confidence and probabilities of 0."""
+
+    labels: np.ndarray  # [points] int32; UNLABELLED where a point has no position, or is withheld or noise
+    confidence: np.ndarray = field(repr=False)  # [points] float32: the label's probability
+    probabilities: np.ndarray | None = field(default=None, repr=False)  # [points, len(names)], in the order of `names`
     names: dict[int, str]  # of each label that the model could give to this cloud
     up: str  # the cloud's up axis, as it was taken to be
     category: str | None = None  # of a shape whose parts these are
     category_probability: float | None = None  # if the category was inferred
+    status: np.ndarray | None = field(default=None, repr=False)  # for a scan, [points] each one's `Status`
+    converted_from: str | None = None  # the file's unit, if the model saw it in metres
+
+    @property
+    def skipped(self) -> int:
+        return super().skipped if self.status is None else self.count_of(Status.NO_POSITION)
+
+    def count_of(self, status: Status) -> int:
+        return 0 if self.status is None else int(np.count_nonzero(self.status == int(status)))
 
     def counts(self) -> dict[int, int]:
         """The number of points with each label that occurs."""
-        labels, counts = np.unique(self.labels[self.labels != UNLABELLED], return_counts=True)
-        return dict(zip(labels.tolist(), counts.tolist(), strict=True))
-
-    def describe(self, label: int) -> str:
-        """The label's number, and its name if it has one."""
-        return str(label) if self.names[label] == str(label) else f"{label} {self.names[label]}"
+        total: Counter[int] = Counter()
+        for rows in chunks(self.points):
+            labels, counts = np.unique(self.labels[rows], return_counts=True)
+            total.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+        return {label: total[label] for label in sorted(total) if label != UNLABELLED}
 
     def summary(self) -> dict[str, Any]:
         classes = [{"label": label, "name": self.names[label], "points": n} for label, n in self.counts().items()]
         category = {"category": self.category, "category_probability": self.category_probability}
-        return {**(category if self.category else {}), **super().summary(), "classes": classes}
+        scan = {"flagged": self.count_of(Status.FLAGGED), "strays": self.count_of(Status.STRAY)}
+        return {
+            **(category if self.category else {}),
+            **super().summary(),
+            **({} if self.status is None else {**scan, "converted_from": self.converted_from}),
+            "classes": classes,
+        }

@@ -1,31 +1,53 @@
 """Labels a scene of any size at its own scale, in overlapping tiles."""
 
+import dataclasses
+import os
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import nn
 
-from ..data import batch
-from ..data.batch import select_points, to_device
-from ..data.tiles import Tile, cell_leaders, cut_into_tiles
+from ..data import batch, files
+from ..data.batch import to_device
+from ..data.files import UNLABELLED
+from ..data.files.measured import Status, chunks, point_status
+from ..data.samples import feature_scales, rotate_up, scene_points
+from ..data.tiles import MARGIN_CELLS, TILE_POINTS, Tile, cell_leaders, cut_into_tiles
 from ..data.transforms import TRANSFORMS, prepare_batch
 from ..errors import InputError
-from .inputs import card_of, device_of, finite, preprocessing_of
+from .inputs import Source, card_of, device_of, finite, open_cloud, preprocessing_of, upright_sample
+from .nearest import gather, nearest_rows
+from .results import Segmentation, keeps_probabilities, label_names
 
 SMALLEST_TILE = 1000
 SCRAP_POINTS, MOST_SCRAPS = 100, 200  # Tiles this small are stray points; so many of them are a wrong unit.
+SAMPLE_POINTS = 1 << 19  # at most, that stand for a whole scan
 SENSOR_RANGE = 2000.0
 UNIT_ADVICE = "If its unit is not the training data's, give the factor with --scale: 0.001 takes millimetres to metres"
 
 
 class SceneLabeller:
-    """Each tile is prepared as a whole scene would be, from float64, so that map coordinates lose nothing."""
+    """Each tile is prepared as a whole scene would be, from float64, so that map coordinates lose nothing.
 
-    def __init__(self, model: nn.Module, tile_points: int) -> None:
+    The arguments are the options of `predict`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        up: str | None = None,
+        scale: float | None = None,
+        tile_points: int | None = None,
+        probabilities: bool | None = None,
+    ) -> None:
+        tile_points = TILE_POINTS if tile_points is None else tile_points
         if not isinstance(tile_points, int) or tile_points < SMALLEST_TILE:
             raise InputError(f"A tile must take at least {SMALLEST_TILE:,} points, not {tile_points!r}.")
-        self.model, self.tile_points = model, tile_points
+        if scale is not None and not 0 < scale < np.inf:
+            raise InputError(f"The scale must be a positive number, not {scale}.")
+        self.model, self.card, self.tile_points, self.probabilities = model, card_of(model), tile_points, probabilities
+        self.up, self.scale = up, scale
         self.steps = [dict(step) for step in preprocessing_of(model)]
         if foreign := [step["type"] for step in self.steps if step["type"] not in TRANSFORMS]:
             raise InputError(f"The model was trained with Pointcept's {foreign[0]}, which only its own tester applies.")
@@ -38,53 +60,123 @@ class SceneLabeller:
         self.grid_size: float = samplings[0]["grid_size"] if samplings else self.model_grid
         if self.grid_size == np.inf:
             raise InputError("Neither the model nor its preprocessing has a grid_size, which tiles are measured in.")
+        self.cell = self.grid_size if self.model_grid == np.inf else self.model_grid
+        self.margin = getattr(model.backbone, "tile_margin", MARGIN_CELLS) * self.cell
         self.is_centred = any(step["type"] == "DM3DCenterShift" for step in self.steps)
-        self.classes = len(card_of(model).class_names)
         self.on_tile: Callable[[int, int], None] = lambda done, total: None
 
-    def label(self, scene: batch.Sample) -> tuple[np.ndarray, list[str]]:
-        """[N] classes, and reasons to doubt them.
+    def label(self, source: Source) -> Segmentation:
+        """Every point's label. The model must be in evaluation mode."""
+        given = files.read_cloud(source, lean=True) if isinstance(source, str | os.PathLike) else open_cloud(source)
+        unit = given.unit or files.Unit("metre")
+        # A scale replaces the file's unit. No scale can stand for degrees.
+        converts = bool((self.card.unit and self.scale is None) or unit.centre or unit.fault)
+        cloud = dataclasses.replace(given.without_palette(), unit=given.unit if converts else None)
+        if cloud.faces is None:
+            codes = [*self.card.class_labels, *(code for code, _ in self.card.merged_labels)]
+            result = self._label_points(cloud, point_status(cloud, self.cell / (self.scale or 1), codes))
+        else:
+            result = self._label_mesh(cloud)
+        if not unit.is_metre and not converts and self.scale is None:
+            result.notes.append(f"its unit is the {unit.name}, and the weights record none. {UNIT_ADVICE}")
+        return dataclasses.replace(
+            result, cloud=given, converted_from=unit.name if converts and not unit.is_metre else None
+        )
 
-        Where tiles overlap, a point takes the class of the one that is surest, after each has been faded out towards
-        its edge. So there is no line at which one tile takes over, and a point costs 8 bytes, whatever the classes.
+    def _label_mesh(self, mesh: files.Cloud) -> Segmentation:
+        samples = scene_points(mesh, self.grid_size / (self.scale or 1))
+        result = self._label_points(samples, np.zeros(len(samples), np.uint8))
+        rows = nearest_rows(samples.coord, mesh.coord)
+        result.labels, result.confidence = gather(result.labels, rows, UNLABELLED), gather(result.confidence, rows)
+        result.probabilities = None if result.probabilities is None else gather(result.probabilities, rows)
+        return dataclasses.replace(result, status=None)
+
+    def _label_points(self, cloud: files.Cloud, status: np.ndarray) -> Segmentation:
+        """Where tiles overlap, a point takes the result of the surest, after each has been faded out towards its edge.
+
+        So there is no line at which one tile takes over, and a point costs 12 bytes, whatever the classes.
         """
-        coord = scene["coord"]
-        tiles = self._tiles(coord)
-        classes, best = np.zeros(len(coord), np.int32), np.full(len(coord), -1, np.float32)
-        notes = self._doubts(coord[max(tiles, key=lambda tile: tile.cells).rows])
-        for done, tile in enumerate(tiles):
-            self.on_tile(done, len(tiles))
-            points = select_points(scene, tile.rows)
-            probability, found = self._classify(points)
-            merit = probability * tile.trust(points["coord"])
-            better = merit > best[tile.rows]
-            classes[tile.rows[better]], best[tile.rows[better]] = found[better], merit[better]
+        is_measured = status == Status.MEASURED
+        sample = np.flatnonzero(is_measured)[:: int(is_measured.sum()) // SAMPLE_POINTS + 1].copy()
+        scales = feature_scales(cloud.take(sample), self.card.feature_scales)
+        upright_sample(self.model, cloud.take(sample[:1]), self.up, scales)  # A missing feature is named at once.
+        origin = np.median(self._placed(cloud, sample), axis=0)
+        try:
+            tiles = self._tiles(cloud, is_measured, origin)
+            labels = np.full(len(cloud), UNLABELLED, np.int32)
+            confidence, best = np.zeros(len(cloud), np.float32), np.full(len(cloud), -1, np.float32)
+            notes = self._doubts(self._placed(cloud, max(tiles, key=lambda tile: tile.cells).rows))
+            for done, tile in enumerate(tiles):
+                self.on_tile(done, len(tiles))
+                points = upright_sample(self.model, cloud.take(tile.rows).in_metres(), self.up, scales)
+                points["coord"] = points["coord"] * (self.scale or 1)
+                of_cells, cells = self._classify(points)
+                if not done:
+                    names = label_names(self.card, count := of_cells.shape[1])
+                    keeps = keeps_probabilities(self.probabilities, len(cloud), count)
+                    probabilities = np.zeros((len(cloud), count), np.float32) if keeps else None
+                top, found = (each.numpy() for each in of_cells.max(1))
+                merit = top[cells] * tile.trust(points["coord"] - origin)
+                better = merit > best[tile.rows]
+                rows, cells = tile.rows[better], cells[better]
+                labels[rows], confidence[rows], best[rows] = (
+                    np.array(list(names))[found[cells]],
+                    top[cells],
+                    merit[better],
+                )
+                if probabilities is not None:
+                    probabilities[rows] = of_cells.numpy()[cells]
+        except InputError as error:
+            raise InputError(f"{cloud.source or 'The scene'}: {error}") from error
         self.on_tile(len(tiles), len(tiles))
-        return classes, notes
+        if len(strays := np.flatnonzero(status == Status.STRAY)):
+            labels[strays] = labels[sample[nearest_rows(self._placed(cloud, sample), self._placed(cloud, strays), 0.1)]]
+        return Segmentation(
+            cloud=cloud,
+            notes=notes,
+            labels=labels,
+            confidence=confidence,
+            probabilities=probabilities,
+            names=names,
+            up=self.up or self.card.up or "z",
+            status=status,
+        )
 
-    def _tiles(self, coord: np.ndarray) -> list[Tile]:
+    def _placed(self, cloud: files.Cloud, rows: np.ndarray) -> np.ndarray:
+        """[n, 3] float64 in the model's unit, with z up."""
+        coord = cloud.coord[rows] if cloud.unit is None else cloud.unit.to_metres(cloud.coord[rows])
+        return rotate_up(coord, self.up or self.card.up, "z") * (self.scale or 1)
+
+    def _tiles(self, cloud: files.Cloud, is_measured: np.ndarray, origin: np.ndarray) -> list[Tile]:
+        """They are cut in float32, about `origin`. Their rows are the cloud's."""
+        coord, end = np.empty((3, is_measured.sum()), np.float32).T, 0
+        for chunk in chunks(len(cloud)):
+            part = self._placed(cloud, chunk.start + np.flatnonzero(is_measured[chunk])) - origin
+            coord[end : (end := end + len(part))] = part.clip(-1e30, 1e30)
         tiles, scraps = [], 0
-        for tile in cut_into_tiles(coord, min(self.grid_size, self.model_grid), self.tile_points):
+        for tile in cut_into_tiles(coord, min(self.grid_size, self.model_grid), self.tile_points, margin=self.margin):
             tiles.append(tile)
             scraps += len(tile.rows) < SCRAP_POINTS
             if scraps > MOST_SCRAPS:
                 raise InputError(f"its points lie far too far apart for cells of {self.grid_size:g}. {UNIT_ADVICE}.")
+        del coord
+        measured = np.flatnonzero(is_measured)
+        for tile in tiles:
+            tile.rows[:] = measured[tile.rows]
         return tiles
 
-    def _classify(self, points: batch.Sample) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's likeliest class, after its probability."""
+    def _classify(self, points: batch.Sample) -> tuple[torch.Tensor, np.ndarray]:
+        """The probabilities [n, classes] of the points that the grid keeps, and each point's row [N] among them."""
         if self._has_left_its_sensor(points["coord"]):
             points = {**points, "coord": points["coord"] - np.median(points["coord"], axis=0)}
         device = device_of(self.model)
         joined = prepare_batch([points], self.steps, device)
-        rows = joined.pop("inverse", slice(None))
+        rows = joined.pop("inverse", torch.arange(len(joined["coord"])))
         try:
             logits = finite(self.model(to_device(joined, device))["seg_logits"])
         except torch.cuda.OutOfMemoryError:
             raise InputError(f"a tile of {len(joined['coord']):,} points fills the GPU. Lower --tile-points.") from None
-        self.classes = logits.shape[1]
-        probability, found = logits.softmax(1).max(1)
-        return probability.cpu()[rows].numpy(), found.cpu()[rows].numpy()
+        return logits.softmax(1).cpu(), rows.numpy()
 
     def _has_left_its_sensor(self, coord: np.ndarray) -> bool:
         """Models for LiDAR sweeps take coordinates as they are, which must then be near the origin."""
@@ -94,9 +186,9 @@ class SceneLabeller:
         notes = []
         if self._has_left_its_sensor(coord):
             notes.append("the model expects a sensor at the origin, so this far-off scene was moved there")
-        fine, coarse = (cell_leaders(coord, self.grid_size * step).sum() for step in (1, 4))
+        fine, coarse = (cell_leaders(coord, self.cell * step).sum() for step in (1, 4))
         if coarse > 0.9 * fine > SCRAP_POINTS:
-            notes.append(f"the points are too sparse for the model's cells of {self.grid_size:g}. {UNIT_ADVICE}")
+            notes.append(f"the points are too sparse for the model's cells of {self.cell:g}. {UNIT_ADVICE}")
         elif fine < SCRAP_POINTS < len(coord) / 10:
-            notes.append(f"the scene fills only {fine} of the model's cells of {self.grid_size:g}. {UNIT_ADVICE}")
+            notes.append(f"the scene fills only {fine} of the model's cells of {self.cell:g}. {UNIT_ADVICE}")
         return notes

@@ -1,4 +1,5 @@
 import csv
+import os
 from dataclasses import replace
 
 import laspy
@@ -141,6 +142,26 @@ def test_labelled_files_keep_rows_coordinates_and_faces(segmenter, shape, tmp_pa
     assert len(run_predict(segmenter, tmp_path, "--out", tmp_path / "out", "--no-pictures")[1]) == 2
 
 
+def test_a_name_in_latin_1_is_kept_and_results_are_never_inputs(classifier, segmenter, shape, tmp_path, capsys):
+    np.save(tmp_path / os.fsdecode(b"caf\xe9.npy"), shape)
+    for weights in (segmenter, classifier, classifier):
+        assert main(["predict", "--weights", str(weights), str(tmp_path), "--out", str(tmp_path)]) == 0
+        assert capsys.readouterr().out.count("300 points") == 1
+    assert {b"caf\xe9_labelled.ply", b"caf\xe9_labelled.png"} < set(os.listdir(bytes(tmp_path)))
+    (tmp_path / os.fsdecode(b"caf\xe9.npy")).unlink()
+    assert main(["predict", "--weights", str(classifier), str(tmp_path)]) == 1
+    assert "only earlier results" in capsys.readouterr().err
+
+
+def test_each_point_has_the_probabilities_of_its_shapes_parts(segmenter, shape):
+    model, cloud = load(segmenter), np.vstack([shape, [[500, 0, 0], [np.nan] * 3]])
+    result = predict(model, cloud, category="Lamp")
+    assert np.array_equal(np.array(list(result.names))[result.probabilities[:-1].argmax(1)], result.labels[:-1])
+    np.testing.assert_allclose(result.probabilities.sum(1), [1] * 301 + [0], atol=1e-5)
+    assert np.array_equal(result.probabilities.max(1), result.confidence) and "did not see 1 of" in result.notes[0]
+    assert predict(model, cloud, category="Lamp", probabilities=False).probabilities is None
+
+
 def test_las_gives_las(segmenter, shape, tmp_path, run_predict):
     las = laspy.create(point_format=3)
     las.header.offsets, las.header.scales = (5e5, 5e6, 0), (1 / 64,) * 3
@@ -175,6 +196,7 @@ def test_no_input_or_earlier_result_is_replaced(segmenter, shape, tmp_path, run_
         (["--category", "sofa"], "knows Table, Lamp"),
         (["--device", "abacus"], "cannot be used"),
         (["--top", 0], "--top"),
+        (["--field", "my labels"], "A field's name"),
     ],
 )
 def test_bad_options_are_refused_before_any_file_is_read(segmenter, run_predict, words, message):

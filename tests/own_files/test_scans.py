@@ -8,7 +8,7 @@ import torch
 from dm3d_plugin import build_model, load, predict
 from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.dataset import open_clouds
-from dm3d_plugin.data.files import Cloud
+from dm3d_plugin.data.files import Cloud, read_cloud
 from dm3d_plugin.data.samples import rotate_up
 from dm3d_plugin.data.tiles import cut_into_tiles
 from dm3d_plugin.errors import InputError
@@ -59,6 +59,51 @@ def test_a_scan_gets_its_own_classes_back_at_map_coordinates(run, tmp_path, run_
     assert status == 0 and (written.xyz == coord + MAP).all() and (written.label == labels).mean() > 0.95
 
 
+def test_a_delivered_scan_keeps_its_noise_and_is_known_again(run, model, tmp_path, run_predict):
+    coord, labels = site(9)
+    odd = np.concatenate([coord[:40] - (0, 0, 1), [[1, 1, 900]]])
+    las = laspy.create(point_format=6)
+    las.header.offsets, las.header.scales = (0, 0, 0), (1 / 1024,) * 3
+    las.x, las.y, las.z = np.pad(np.concatenate([coord, odd]) + MAP / 4, ((0, 9), (0, 0))).T
+    las.classification = codes = np.repeat([1, 7, 18, 3, 1], [1500, 10, 10, 20, 10])
+    las.withheld = codes == 3
+    las.write(tmp_path / "site.laz")
+    words = run / "model.safetensors", tmp_path, "--out", tmp_path, "--field", "classification"
+    status, [result], _ = run_predict(*words)
+    assert (status, result["flagged"], result["strays"], result["skipped"]) == (0, 40, 1, 9)
+    written, clean = laspy.read(result["output"]), predict(model, coord)
+    assert np.array_equal(written.classification, np.concatenate([clean.labels, codes[1500:]]))
+    np.testing.assert_allclose(written.confidence, np.pad(clean.confidence, (0, 50)), atol=1e-3)
+    assert [each["file"] for each in run_predict(*words, "--no-pictures")[1]] == [str(tmp_path / "site.laz")]
+
+
+def test_feet_are_converted_once(model, tmp_path):
+    coord = site(9)[0]
+    las = laspy.create(point_format=6)
+    las.header.scales = (1 / 256,) * 3
+    las.vlrs.append(laspy.vlrs.known.WktCoordinateSystemVlr('LOCAL_CS["site",UNIT["short foot",0.25]]'))
+    las.x, las.y, las.z = coord.T * 4
+    las.write(path := tmp_path / "feet.las")
+    model.card.unit, expected = "metre", predict(model, coord).confidence
+    assert predict(model, path).converted_from == "short foot"
+    for scale in (None, 0.25):
+        assert np.array_equal(predict(model, path, scale=scale).confidence, expected)
+    model.card.unit = None
+    assert np.array_equal(predict(model, path).confidence, predict(model, coord * 4).confidence)
+    assert "short foot" in predict(model, path).notes[-1]
+
+
+def test_a_pointcept_folder_gives_one_result_under_its_name(run, tmp_path, run_predict):
+    (tmp_path / "room.1").mkdir()
+    for name, array in zip(["coord", "segment"], site(9), strict=True):
+        np.save(tmp_path / "room.1" / name, array)
+    _, [result], _ = run_predict(run / "model.safetensors", tmp_path / "room.1", "--out", tmp_path, "--no-pictures")
+    written = read_cloud(tmp_path / "room.1_labelled.ply")
+    assert (
+        np.array_equal(written.labels(), site(9)[1]) and (written.labels(result["field"]) == site(9)[1]).mean() > 0.95
+    )
+
+
 def test_the_model_sees_the_same_scene_whatever_its_place_unit_and_up_axis(model):
     coord, seen = site(9)[0], []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]["coord"].cpu()))
@@ -75,7 +120,10 @@ def test_tiles_bound_the_models_input_and_leave_no_point_out(model):
     (coord, labels), sizes = site(9, 13_500, side=9), []
     model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]["coord"])))
     with_strays = np.concatenate([coord + MAP, [[0, 0, 0], [np.nan] * 3]])
-    found = predict(model, with_strays, tile_points=2500).labels
+    found = (result := predict(model, with_strays, tile_points=2500)).labels
+    assert np.array_equal(np.array(list(result.names))[result.probabilities[:-2].argmax(1)], found[:-2])
+    assert np.array_equal(result.probabilities.max(1), result.confidence) and not result.confidence[-2:].any()
+    np.testing.assert_allclose(result.probabilities[:-2].sum(1), 1, atol=1e-5)
     assert len(sizes) > 4 and max(sizes) < 2750
     assert (found[:-2] == labels).mean() > 0.95 and found[-2] in (GROUND, ROOF) and found[-1] == -1
 

@@ -7,6 +7,7 @@ from dm3d_plugin.data.files.measured import measured_points
 from dm3d_plugin.data.files.parts import source_files
 from dm3d_plugin.data.files.reading import SUFFIXES, find_clouds, is_result, read_cloud
 from dm3d_plugin.data.files.surface import model_points
+from dm3d_plugin.data.files.units import Unit
 from dm3d_plugin.data.files.writing import labelled_suffix, write_labelled
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "SUFFIXES",
     "UNLABELLED",
     "Cloud",
+    "Unit",
     "cloud_from_array",
     "find_clouds",
     "is_result",
