@@ -17,7 +17,9 @@ from .registry import build_model, register
 def nearest_squared(predicted: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """[..., K] from each point of `predicted` [..., K, 3] to the nearest of `target` [..., K, 3], and back."""
     squared = (predicted[..., :, None, :] - target[..., None, :, :]).square().sum(-1)
-    return squared.min(-1).values, squared.min(-2).values
+    negated = -squared.flatten(0, -3)
+    there, back = (-ops.group_max(each).unflatten(0, squared.shape[:-2]) for each in (negated.mT, negated))
+    return there, back
 
 
 class PatchDecoder(nn.Module):
@@ -57,8 +59,8 @@ class DM3DMaskedAutoencoder(nn.Module):
     ) -> None:
         super().__init__()
         built = build_model({**backbone, "enc_mode": True})
-        if not isinstance(built, ObjectBackbone):
-            raise InputError(f"The masked autoencoder needs the backbone DM3D-v1m1, not {backbone['type']}.")
+        if not isinstance(built, ObjectBackbone) or built.is_pyramid:
+            raise InputError(f"The masked autoencoder needs DM3D-v1m1 with its patch embedding, not {dict(backbone)}.")
         self.backbone, patches = built, built.num_patches
         self.visible = patches - int(mask_ratio * patches)
         if not 0 < self.visible < patches or decoder_depth < 1:

@@ -1,4 +1,4 @@
-"""DM3D-v1m1, the paper's backbone for objects."""
+"""DM3D-v1m1, the backbone for objects: the paper's, or with a pyramid around its blocks."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from ..building import Spec, choose, construct
+from ..building import Choice, Spec, choose, construct
 from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import at_least_float32
@@ -16,9 +16,12 @@ from .decoder import DECODERS
 from .embedding import PatchEmbedding, fourier_features, position_embedding
 from .geometry import Geometry
 from .inputs import Clouds, InputDict, is_validated, require
+from .layers import max_plus_mean
+from .pyramid_embedding import PyramidEmbedding, stratified_rows
 from .registry import register
 
 ORDERS = (*ops.CURVES, "sampling")
+EMBEDDINGS = {"patch": PatchEmbedding, "pyramid": PyramidEmbedding}
 
 
 def stack_of_blocks(channels: int, drop_paths: Sequence[float], block: Spec | None) -> nn.ModuleList:
@@ -35,7 +38,7 @@ class ObjectBackbone(nn.Module):
     """
 
     capturable = True
-    compilable = ("tokenize", "embed", "pool")
+    compilable = ("embed", "pool")
 
     def __init__(
         self,
@@ -57,41 +60,64 @@ class ObjectBackbone(nn.Module):
         num_categories: int = 0,  # if set, the decoder is told each cloud's `cls_token`
         frequencies: int = 0,  # of the Fourier features that describe a position, beside xyz
         alternate: bool = False,  # whether every second block scans backwards
+        embedding: Choice = "patch",  # one of EMBEDDINGS. Only "patch" reads patch_size and embed_channels.
     ) -> None:
         super().__init__()
         if order not in ORDERS:
             raise InputError(f"Unknown order {order!r}; choose one of {', '.join(ORDERS)}.")
-        if in_channels < 3 or min(channels, depth, num_patches, patch_size) < 1:
+        if in_channels < 3 or depth < 0 or min(channels, num_patches, patch_size) < 1:
             raise InputError("in_channels counts xyz, so it is at least 3; the other sizes must be positive.")
         self.in_channels, self.num_points, self.num_categories = in_channels, num_points, num_categories
         self.num_patches, self.patch_size, self.frequencies = num_patches, patch_size, frequencies
         self.alternate = alternate
         self.order, self.grid_size, self.neighbours, self.radius = order, grid_size, neighbours, radius
-        self.channels, self.out_channels = channels, 2 * channels if enc_mode else channels
-        self.embedding = PatchEmbedding(in_channels, embed_channels, channels)
+        self.channels = channels
+        sizes = {"channels": channels, "frequencies": frequencies}
+        self.embedding = choose(
+            EMBEDDINGS, embedding, "embedding", in_channels=in_channels, widths=embed_channels, **sizes
+        )
+        self.is_pyramid = isinstance(self.embedding, PyramidEmbedding)
+        if self.is_pyramid and not (num_points and num_points >= num_patches):
+            raise InputError(
+                f"The pyramid needs num_points, of at least num_patches ({num_patches}), not {num_points}."
+            )
         self.position = position_embedding(channels, frequencies)
         self.class_token = nn.Parameter(nn.init.trunc_normal_(torch.empty(channels), std=0.02))
         self.class_position = nn.Parameter(nn.init.trunc_normal_(torch.empty(channels), std=0.02))
         self.blocks = stack_of_blocks(channels, torch.linspace(0, drop_path, depth).tolist(), block)
         self.norm = nn.LayerNorm(channels)
-        widths = {"channels": channels, "skip_channels": num_categories + in_channels, "frequencies": frequencies}
+        level_channels = getattr(self.embedding, "level_channels", ())
+        widths = {**sizes, "skip_channels": num_categories + in_channels, "level_channels": level_channels}
         self.decoder = None if enc_mode else choose(DECODERS, {"type": "edge", **(decoder or {})}, "decoder", **widths)
+        self.out_channels = 2 * channels if self.decoder is None else getattr(self.decoder, "out_channels", channels)
 
     def forward(self, batch: InputDict, summary: bool = False) -> Tensor:
         """With `summary`, it gives what `enc_mode` would."""
-        points = seen = Clouds.from_batch(batch, self.in_channels)
-        if self.num_points and not points.packing.has_size(self.num_points):
-            seen = points.take(ops.evenly_spaced(points.packing, self.num_points))
-        levels = self.decoder.levels if self.decoder else ()
-        sampled = ops.farthest_points(seen.coord, seen.packing, max([self.num_patches, *levels]))
-        centres, patches = self.tokenize(seen, sampled)
-        outputs = self.encode(self.embedding(patches), centres.coord, centres.packing)
+        points = Clouds.from_batch(batch, self.in_channels)
+        seen, asked = self.subsample(points), self.decoder.levels if self.decoder else ()
+        sizes = self.embedding.sizes(self.num_points, self.num_patches) if self.is_pyramid else ()
+        sampled = ops.farthest_points(seen.coord, seen.packing, max([self.num_patches, *sizes, *asked]))
+        if self.is_pyramid:
+            *levels, centres = self.embedding(seen, sampled, self.scan_order(seen.take(sampled[:, : self.num_patches])))
+            tokens = centres.extra
+        else:
+            centres, patches = self.tokenize(seen, sampled)
+            levels, tokens = [], self.embedding(patches)
+        outputs = self.encode(tokens, centres.coord, centres.packing)
         if self.decoder is None or summary:
             return self.pool(outputs[-1])
-        latest = [outputs[max(len(outputs) - 1 - back, 0)] for back in range(len(levels) + 1)]
+        latest = [outputs[max(len(outputs) - 1 - back, 0)] for back in range(len(asked) + 1)]
         features = [self.norm(x[:, 1:]).flatten(0, 1) for x in latest]
         skip = torch.cat([self.category_code(batch, points.packing), points.coord, points.extra], 1)
-        return self.decoder(features, centres, [seen.take(sampled[:, :size]) for size in levels], points, skip)
+        return self.decoder(features, centres, [seen.take(sampled[:, :size]) for size in asked] or levels, points, skip)
+
+    def subsample(self, points: Clouds) -> Clouds:
+        """The points that the tokens are made from."""
+        if self.num_points and self.is_pyramid:
+            return points.take(stratified_rows(points, self.num_points))
+        if self.num_points and not points.packing.has_size(self.num_points):
+            return points.take(ops.evenly_spaced(points.packing, self.num_points))
+        return points
 
     def tokenize(self, clouds: Clouds, sampled: Tensor) -> tuple[Clouds, Tensor]:
         centres = self.ordered_centres(clouds, sampled)
@@ -100,16 +126,19 @@ class ObjectBackbone(nn.Module):
     def pool(self, x: Tensor) -> Tensor:
         """[B, 2C] from the last block's output [B, 1 + G, C]."""
         x = self.norm(x)
-        # Not amax: its gradient looks for equal values, and the compiler recomputes them with other rounding.
-        return torch.cat([x[:, 0], x[:, 1:].max(1).values + x[:, 1:].mean(1)], 1)
+        return torch.cat([x[:, 0], max_plus_mean(x[:, 1:])], 1)
 
     def ordered_centres(self, clouds: Clouds, sampled: Tensor) -> Clouds:
         """The first of the `sampled` rows [B, n], in scan order."""
         centres = clouds.take(sampled[:, : self.num_patches])
-        if self.order == "sampling":
-            return centres
-        rows = ops.curve_order(centres.coord, centres.packing, self.grid_size, self.order)
+        rows = self.scan_order(centres)
         return Clouds(centres.coord[rows], centres.extra[rows], centres.packing)
+
+    def scan_order(self, centres: Clouds) -> Tensor:
+        """[B * G] rows."""
+        if self.order == "sampling":
+            return torch.arange(len(centres.coord), device=centres.coord.device)
+        return ops.curve_order(centres.coord, centres.packing, self.grid_size, self.order)
 
     def patches(self, clouds: Clouds, centres: Clouds) -> Tensor:
         """[B * G, K, in_channels] the points nearest to each centre, relative to it."""
@@ -135,6 +164,8 @@ class ObjectBackbone(nn.Module):
 
     def encode(self, tokens: Tensor, coord: Tensor, packing: Packing) -> list[Tensor]:
         """Every block's output [B, 1 + G, C], class token first, from `tokens` [B * G, C] at `coord` [B * G, 3]."""
+        if not self.blocks:
+            return [F.pad(tokens.unflatten(0, (packing.count, -1)), (0, 0, 1, 0))]
         x, geometry, position = self.embed(tokens, coord, packing)
         if self.alternate:
             backwards = self.embed(tokens, packing.map(lambda cloud: cloud.flip(1), coord), packing)[1:]

@@ -1,6 +1,7 @@
 """From the tokens of an object back to features for all of its points."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -12,9 +13,11 @@ from ..ops import Neighbours
 from ..ops.backend import at_least_float32, autocast_down
 from .embedding import fourier_features
 from .inputs import Clouds
-from .layers import DenseLayer
+from .layers import DenseLayer, max_plus_mean
+from .pyramid import BatchNorm
 
 TOKEN_SPACING = 0.2  # roughly, on an object in the unit sphere
+SMOOTHING = 0.25
 
 
 class Link(NamedTuple):
@@ -24,9 +27,12 @@ class Link(NamedTuple):
     weight: Tensor  # [n, k] proportional to 1 / distance²
 
     @staticmethod
-    def between(fine: Clouds, coarse: Clouds, count: int) -> "Link":
+    def between(fine: Clouds, coarse: Clouds, count: int, smoothing: float = 0.0) -> "Link":
+        """`smoothing` adds that fraction of their mean to the squared distances, so that no one point takes all."""
         index = ops.nearest_neighbours(fine.coord, fine.packing, coarse.coord, coarse.packing, count)
         squared = (coarse.coord[index] - fine.coord[:, None]).square().sum(2)
+        if smoothing:
+            squared = squared + smoothing * squared.mean(1, keepdim=True)
         weight = torch.softmax(-(squared + 1e-8).log(), 1)
         return Link(Neighbours.of(index, fine.packing, len(coarse.coord)), weight)
 
@@ -95,7 +101,7 @@ class EdgeDecoder(nn.Module):
         edge_channels: int = 512,
     ) -> None:
         super().__init__()
-        self.levels = tuple(levels)
+        self.levels, self.out_channels = tuple(levels), channels
         self.refinements = nn.ModuleList(Refinement(channels, up_ratio * channels, edge_channels) for _ in levels)
         self.up = Up(skip_channels, channels, up_ratio * channels)
 
@@ -123,7 +129,7 @@ class QueryDecoder(nn.Module):
 
     def __init__(self, channels: int, skip_channels: int, frequencies: int, hidden_channels: int = 256) -> None:
         super().__init__()
-        self.frequencies = frequencies
+        self.frequencies, self.out_channels = frequencies, channels
         self.token, self.offset = nn.Linear(channels, hidden_channels), nn.Linear(3, hidden_channels, bias=False)
         self.cloud = nn.Linear(channels, hidden_channels)
         self.point = nn.Linear(skip_channels + 6 * frequencies, hidden_channels)
@@ -138,10 +144,58 @@ class QueryDecoder(nn.Module):
     def decode(self, tokens: Tensor, centres: Clouds, points: Clouds, link: Link, skip: Tensor) -> Tensor:
         offsets = (points.coord[:, None] - centres.coord[link.neighbours.index]) / TOKEN_SPACING  # [N, 3, 3]
         messages = F.relu(ops.gather(self.token(tokens), link.neighbours) + self.offset(offsets))
-        whole = centres.packing.reduce(lambda cloud: cloud.max(1).values + cloud.mean(1), tokens)
+        whole = centres.packing.reduce(max_plus_mean, tokens)
         own = self.point(torch.cat([skip, fourier_features(points.coord, self.frequencies)], 1))
         hidden = (messages * link.weight[..., None]).sum(1) + points.packing.broadcast(self.cloud(whole)) + own
         return self.out(F.relu(self.norm(hidden)))
 
 
-DECODERS = {"edge": EdgeDecoder, "query": QueryDecoder}
+class PyramidDecoder(nn.Module):
+    """Projects every level to one width, and adds them from coarse to fine. The last step reaches all the points."""
+
+    levels = ()
+    compilable = ("decode",)
+
+    def __init__(
+        self,
+        channels: int,
+        skip_channels: int,
+        frequencies: int,
+        level_channels: Sequence[int],  # the embedding's
+        hidden_channels: int = 64,
+    ) -> None:
+        super().__init__()
+        self.frequencies, self.out_channels = frequencies, hidden_channels
+        self.token, self.cloud = (nn.Linear(channels, hidden_channels, bias=False) for _ in range(2))
+        self.laterals = nn.ModuleList(
+            nn.Sequential(BatchNorm(width), nn.Linear(width, hidden_channels, bias=False)) for width in level_channels
+        )
+        self.point = nn.Linear(skip_channels + 6 * frequencies + 3, hidden_channels, bias=False)
+        self.norm = BatchNorm(hidden_channels)
+
+    def forward(
+        self, features: Sequence[Tensor], centres: Clouds, levels: Sequence[Clouds], points: Clouds, skip: Tensor
+    ) -> Tensor:
+        """As `EdgeDecoder`'s. The `levels` are the embedding's, from fine to coarse, with their features as `extra`."""
+        links = [Link.between(fine, coarse, 3, SMOOTHING) for fine, coarse in pairwise([points, *levels, centres])]
+        return self.decode(features[0], centres, levels, points, links, skip)
+
+    def decode(
+        self,
+        tokens: Tensor,
+        centres: Clouds,
+        levels: Sequence[Clouds],
+        points: Clouds,
+        links: Sequence[Link],
+        skip: Tensor,
+    ) -> Tensor:
+        y = self.token(tokens) + centres.packing.broadcast(self.cloud(centres.packing.reduce(max_plus_mean, tokens)))
+        for lateral, level, link in reversed(list(zip(self.laterals, levels, links[1:], strict=True))):
+            y = lateral(level.extra) + ops.weighted_gather(y, *link)
+        finest = levels[0] if levels else centres
+        offset = (points.coord - ops.weighted_gather(finest.coord, *links[0])) / TOKEN_SPACING
+        own = self.point(torch.cat([skip, fourier_features(points.coord, self.frequencies), offset], 1))
+        return F.relu(self.norm(own + ops.weighted_gather(y, *links[0])))
+
+
+DECODERS = {"edge": EdgeDecoder, "query": QueryDecoder, "pyramid": PyramidDecoder}

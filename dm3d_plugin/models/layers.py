@@ -12,6 +12,13 @@ from ..ops import Packing
 from ..ops.backend import use_kernels
 
 
+def max_plus_mean(tokens: Tensor) -> Tensor:
+    """[B, C] from `tokens` [B, G, C]."""
+    # Not amax, whose gradient looks for equal values that the compiler recomputes with other rounding. Nor max, whose
+    # gradient waits for the device in torch 2.5's deterministic mode.
+    return ops.group_max(tokens) + tokens.mean(1)
+
+
 class SequenceFilter(nn.Module):
     """The weights of a depthwise convolution along each sequence, drawn as PyTorch would."""
 
