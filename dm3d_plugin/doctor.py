@@ -10,18 +10,21 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from . import __version__, ops
+from .benchmark.models import load_subjects
+from .benchmark.networks import Workload, training_step, usual_size
 from .data.memo import cache_root
 from .models import build_model
 from .ops.backend import requested_backend, triton_obstacle
 
 OK, MISSING, BROKEN = "ok", "missing", "broken"
 TOLERANCE = 1e-3  # of float32 against float64, as a share of the largest value
+STEPS = {"cuda": 8, "cpu": 2}
 SMALL_BACKBONE = {
     "type": "DM3D-v1m1", "channels": 12, "depth": 1, "num_patches": 8, "patch_size": 4, "embed_channels": (8, 8, 8),
     "radius": 0.5, "decoder": {"levels": (12,), "up_ratio": 1, "edge_channels": 8},
@@ -35,18 +38,19 @@ class Finding(NamedTuple):
     subject: str = ""
 
 
-def examine(device: torch.device) -> Iterator[Finding]:
-    """A check that fails in any way is a finding too, and the rest go on."""
+def examine(device: torch.device, config: str | None = None) -> Iterator[Finding]:
+    """A check that fails in any way is a finding too, and the rest go on. With `config`, only its training is tried."""
     checks: dict[str, Callable[[], Finding]] = {
         "Versions": _versions,
         "Device": lambda: _device(device),
         "Kernels": lambda: _kernels(device),
         "Check": lambda: _agreement(device),
+        "Training": lambda: _training(device, "demo"),
         "Pointcept": _pointcept,
         "Cache": _cache,
         "Export": _export,
     }
-    for subject, check in checks.items():
+    for subject, check in ({"Training": lambda: _training(device, config)} if config else checks).items():
         try:
             finding = check()
         except Exception as error:
@@ -101,6 +105,26 @@ def _agreement(device: torch.device) -> Finding:
     if error < TOLERANCE:
         return Finding(OK, text)
     return Finding(BROKEN, text, "That is too much. Set DM3D_BACKEND=torch, and report this output.")
+
+
+def _training(device: torch.device, config: str) -> Finding:
+    """Real steps of a config on synthetic clouds, in the precision and on the path that a long run would take."""
+    (subject,) = load_subjects([config], (), device)
+    if subject.obstacle:
+        return Finding(MISSING, subject.obstacle)
+    inputs = subject.inputs()
+    points, batch_size = usual_size(subject, inputs, device)
+    call = training_step(Workload(subject, inputs, points, batch_size if device.type == "cuda" else 2, device))
+    losses = torch.stack([call() for _ in range(STEPS[device.type])])
+    step: Any = call.func
+    verdicts = step.fast_path.verdicts
+    text = f"{len(losses)} steps of {config} in {str(step.dtype).removeprefix('torch.')}"
+    text += "".join(f"; {layer}: {verdict}" for layer, verdict in verdicts.items())
+    if not losses[-1].isfinite():
+        return Finding(BROKEN, f"{text}; the loss is {float(losses[-1])}", "Please report this output.")
+    if any(map(verdicts.rules_out, verdicts)):
+        return Finding(BROKEN, text, "Training stays correct, but takes a slower path. Please report this output.")
+    return Finding(OK, text)
 
 
 def _pointcept() -> Finding:

@@ -20,6 +20,15 @@ TINY_DECODER = {
     "model.backbone.num_points": 32,
     "model.backbone.decoder": dict(levels=[12, 16], up_ratio=1, edge_channels=8),
 }
+TINY_PYRAMID = {
+    "model.backbone.channels": 24,
+    "model.backbone.depth": 1,
+    "model.backbone.num_points": 24,
+    "model.backbone.num_patches": 8,
+    "model.backbone.embedding.level_channels": [8],
+    "model.backbone.embedding.depths": [1, 1],
+    "model.backbone.embedding.neighbours": 4,
+}
 TINY_RUN = {"epoch": 2, "eval_interval": 1, "batch_size": 4, "augment.0.count": 32}
 TINY_DEMO = {
     **TINY_BACKBONE,

@@ -1,13 +1,7 @@
-# Classification on ModelNet40, with label smoothing and a short schedule. Not yet trained at this size.
-_base_ = ["modelnet40.py"]
+# The classifier for a GPU.
+_base_ = ["modelnet40_plus_medium.py"]
 
 save_path = "exp/modelnet40_plus"
-epoch = 90
-eval_interval = 30
-optimizer = dict(lr=1e-3)
-scheduler = dict(warmup_epochs=2)
+optimizer = dict(lr=4e-3)
 
-model = dict(
-    backbone=dict(frequencies=4),
-    criteria=[dict(type="CrossEntropyLoss", loss_weight=1.0, label_smoothing=0.2, ignore_index=-1)],
-)
+model = dict(backbone=dict(embedding=dict(level_channels=(64, 128), depths=(3, 3, 3), drop_path=0.15), channels=256))

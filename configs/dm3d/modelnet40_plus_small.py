@@ -1,17 +1,46 @@
-# The best classifier that we found for a CPU.
-_base_ = ["modelnet40_small.py"]
+# A classifier for a few minutes on a CPU: a pyramid before the blocks, trained with Muon.
+_base_ = ["modelnet40.py"]
 
 save_path = "exp/modelnet40_plus_small"
-epoch = 30
-eval_interval = 15
+epoch = 16
+eval_interval = 4
+batch_size = 32
+batch_size_val = 32
+batch_size_test = 32
+clip_grad = None
+optimizer = dict(type="DM3DMuon", lr=8e-3)
+scheduler = dict(type="DM3DWarmupLinear", warmup_epochs=0.5)
+weight_averaging = 0.03
 
 model = dict(
-    backbone=dict(depth=2, patch_size=16, num_points=512, drop_path=0.0, frequencies=4),
-    head=dict(dropout=0.1),
+    backbone=dict(
+        _delete_=True,
+        type="DM3D-v1m1",
+        in_channels=3,
+        num_points=512,
+        embedding=dict(type="pyramid", level_channels=(32, 64), depths=(1, 2, 1), neighbours=12),
+        num_patches=32,
+        channels=96,
+        depth=2,
+        alternate=True,
+        radius=0.4,
+        drop_path=0.0,
+        block=dict(states=8, expansion=1, squeeze_channels=4, fusion=dict(type="gated", group_size=4)),
+        frequencies=4,
+        enc_mode=True,
+    ),
+    head=dict(hidden_channels=192, dropout=0.2),
+    criteria=[dict(type="CrossEntropyLoss", loss_weight=1.0, label_smoothing=0.2, ignore_index=-1)],
 )
 
 augment = [
-    dict(type="DM3DResample", count=512),
-    dict(type="DM3DScale", low=2 / 3, high=3 / 2, per_axis=True),
-    dict(type="DM3DShift", limit=0.2),
+    dict(type="DM3DResample", count=768),
+    dict(type="DM3DScale", low=0.8, high=1.2, per_axis=True),
+    dict(type="DM3DFlip"),
 ]
+
+# The pyramid chooses its own points, whatever their order in the file.
+whole = dict(transform=[dict(type="DM3DUnitSphere"), dict(type="DM3DCollect")])
+data = dict(train=whole, val=whole, test=whole)
+
+del whole

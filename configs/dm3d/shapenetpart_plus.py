@@ -1,25 +1,21 @@
-# Part segmentation on ShapeNetPart, with the changes that won at a small scale. Not yet trained at this size.
-_base_ = ["shapenetpart.py"]
+# The part segmenter for a GPU.
+_base_ = ["shapenetpart_plus_medium.py"]
 
 save_path = "exp/shapenetpart_plus"
-epoch = 60
-eval_interval = 20
-optimizer = dict(lr=1e-3)
-scheduler = dict(warmup_epochs=2)
+epoch = 50
+optimizer = dict(lr=4e-3)
 
 model = dict(
     backbone=dict(
-        drop_path=0.1,
-        frequencies=4,
-        alternate=True,
-        decoder=dict(_delete_=True, type="query", hidden_channels=256),
+        num_points=2048,
+        embedding=dict(level_channels=(64, 128, 192), depths=(3, 3, 3, 2), drop_path=0.15),
+        channels=256,
+        decoder=dict(hidden_channels=192),
     ),
-    head=dict(dropout=0.0),
-    mask_loss=True,
+    head=dict(hidden_channels=128),
 )
 
 augment = [
-    dict(type="DM3DResample", count=2048),
-    dict(type="DM3DScale", low=0.8, high=1.25),
-    dict(type="DM3DShift", limit=0.1),
+    dict(type="DM3DResample", count=2304),
+    dict(type="DM3DScale", low=0.8, high=1.2, per_axis=True),
 ]

@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from ..data.batch import to_device
 from ..errors import InputError
 from ..models.acceleration import accelerate
 from ..training.optimization import OPTIMIZERS, build_optimizer, build_scheduler
-from ..training.step import AMP_DTYPES, TrainingStep
+from ..training.step import TrainingStep, training_dtype
 from . import baselines
 from .counting import count_macs
 from .inputs import ROOM_POINTS, Inputs
@@ -35,8 +34,7 @@ class Workload:
 
     @property
     def dtype(self) -> torch.dtype:
-        config = self.subject.config
-        return AMP_DTYPES[config.amp_dtype] if config.enable_amp and self.device.type == "cuda" else torch.float32
+        return training_dtype(self.subject.config, self.device)
 
     @property
     def compiles(self) -> bool:
@@ -61,7 +59,7 @@ def measure_networks(
             yield label | {"error": subject.obstacle}
             continue
         inputs = subject.inputs(kind)
-        usual_points, usual_batch = _usual_size(subject, inputs, device)
+        usual_points, usual_batch = usual_size(subject, inputs, device)
         built = attempt(_describe, subject)
         label["notes"] = subject.notes + built.pop("substitutes", [])
         if "error" in built:
@@ -78,7 +76,7 @@ def measure_networks(
                     yield sized | {"mode": mode, "batch_size": size} | result
 
 
-def _usual_size(subject: Subject, inputs: Inputs, device: torch.device) -> tuple[int, int]:
+def usual_size(subject: Subject, inputs: Inputs, device: torch.device) -> tuple[int, int]:
     if inputs.kind == "rooms":
         return ROOM_POINTS[device.type], 1
     counts = [step["count"] for step in subject.config.augment if step["type"] == "DM3DResample"]
@@ -107,10 +105,11 @@ def _measure(work: Workload, prepare: Callable[[Workload], partial], budget: flo
         for _ in range(WARM_UP_CALLS[work.device.type]):
             time_once(call, work.device)
         record["warm_up_s"] = time.perf_counter() - start
-    runner: Any = call.func
-    record["compiled"] = bool(runner.layers.forwards)
-    record["graph"] = runner.graphs is not None and bool(runner.graphs.recordings)
-    record["time_ms"] = summarise(time_calls(call, work.device, budget, queued=prepare is _training))
+    fast_path = call.func.fast_path  # type: ignore[attr-defined]
+    record["compiled"] = bool(fast_path.layers and fast_path.compiled_for)
+    record["graph"] = bool(fast_path.graphs and fast_path.graphs.recordings)
+    record["self_check"] = dict(fast_path.verdicts)
+    record["time_ms"] = summarise(time_calls(call, work.device, budget, queued=prepare is training_step))
     record["clouds_per_s"] = 1000 * work.batch_size / record["time_ms"]["median"]
     return record
 
@@ -121,11 +120,11 @@ def _inference(work: Workload) -> partial:
     infer = accelerate(model, dtype=work.dtype, compile=work.compiles)
     baselines.prepare_sparse_inference(model, work.dtype)
     if not work.subject.config.cuda_graphs:
-        infer.graphs = None
+        infer.fast_path.graphs = None
     return partial(infer, batch)
 
 
-def _training(work: Workload) -> partial:
+def training_step(work: Workload) -> partial:
     """The step that both engines take, from a batch on the host to new weights."""
     if work.subject.classifies and work.batch_size == 1:
         raise InputError("a classifier's BatchNorm cannot train on one cloud")
@@ -148,4 +147,4 @@ def _training(work: Workload) -> partial:
     return partial(TrainingStep(model, optimizer, scheduler, config, BATCHES_PER_EPOCH), batch, 0)
 
 
-PREPARATIONS = {"inference": _inference, "training": _training}
+PREPARATIONS = {"inference": _inference, "training": training_step}

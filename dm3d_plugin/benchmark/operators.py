@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import ops
+from ..models.graphs import waiting_for_device
 from ..ops import Packing
 from .cases import OTHER_SCANS, Case, Data
 from .measuring import Call, Record, attempt, peak_memory, summarise, time_calls, time_once, time_replays
@@ -53,12 +54,9 @@ def _time(call: Call, device: torch.device, budget: float) -> Record:
 
 def _waits_for_device(call: Call) -> bool:
     """Such a call cannot be captured, and a failed capture would spoil the later ones."""
-    previous = torch.cuda.get_sync_debug_mode()
-    torch.cuda.set_sync_debug_mode("error")
     try:
-        call()
+        with waiting_for_device(allowed=False):
+            call()
     except RuntimeError:
         return True
-    finally:
-        torch.cuda.set_sync_debug_mode(previous)
     return False

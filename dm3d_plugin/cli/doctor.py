@@ -11,13 +11,14 @@ from .arguments import add_device, device_from
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
+    parser.add_argument("--config", help="only take training steps, with this config in place of the demo's")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from ..doctor import BROKEN, examine
 
     is_broken = False
-    for finding in examine(device_from(arguments)):
+    for finding in examine(device_from(arguments), arguments.config):
         print(f"{finding.state:<8} {finding.subject:<10} {finding.text}", flush=True)
         if finding.advice:
             print(textwrap.indent(finding.advice, " " * 20), flush=True)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from ..building import choose, require_count
 from ..errors import InputError
-from .batch import Batch, cloud_sizes, per_point, select_points
+from .batch import Batch, cloud_sizes, feature_width, per_point, select_points
 from .scene_augment import SCENE_AUGMENTATIONS
 from .transforms import Configs
 
@@ -155,7 +155,7 @@ class Augmentation:
 
     def __init__(self, configs: Configs, feat_keys: Sequence[str] = ()) -> None:
         self.steps = [choose(AUGMENTATIONS, config, "augmentation") for config in configs]
-        self.feat_widths = {key: 3 if key in VECTOR_KEYS else 1 for key in feat_keys}
+        self.feat_widths = {key: feature_width(key) for key in feat_keys}
 
     def __call__(self, batch: Batch) -> Batch:
         if not self.steps:

@@ -20,8 +20,9 @@ from ..training import optimization
 from ..training.checks import check_settings
 from ..training.events import EventWriter
 from ..training.folder import RunFolder
+from ..training.gradients import Replica
 from ..training.run import Run, seed_everything
-from ..training.step import TrainingStep
+from ..training.step import TrainingStep, uses_graphs
 from ..training.testing import per_rank
 from .datasets import build_dataset
 from .registration import build_in
@@ -71,8 +72,10 @@ class DM3DTrainer(Trainer):
         model = build_model(self.settings.model.to_dict())
         if self.cfg.sync_bn:
             model = torch.nn.SyncBatchNorm.convert_sync_batchnorm(model)
-        unused = self.cfg.find_unused_parameters
-        return create_ddp_model(model.cuda(), broadcast_buffers=False, find_unused_parameters=unused)
+        model, unused = model.cuda(), self.cfg.find_unused_parameters
+        if comm.get_world_size() > 1 and uses_graphs(model, self.settings):
+            return Replica(model)
+        return create_ddp_model(model, broadcast_buffers=False, find_unused_parameters=unused)
 
     def build_writer(self) -> EventWriter | None:
         if not comm.is_main_process():

@@ -1,165 +1,63 @@
-"""The two things that make a GPU step fast: compiling the layers, and replaying whole calls as CUDA graphs.
-
-A module lists the methods to compile in `compilable`. A model has `capturable` true if, given `points_per_cloud`,
-it neither waits for the device nor has shapes that depend on the data.
-"""
+"""Fast inference."""
 
 import copy
-import logging
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..ops.backend import use_kernels
+from .fast_path import FastPath, autocast, is_capturable, mixed_precision
+from .graphs import Outputs
 from .inputs import InputDict, is_validated, read_coord
-
-Outputs = dict[str, Tensor]
-CALLS_BEFORE_CAPTURE = 3
-MOST_GRAPHS = 8
-
-logger = logging.getLogger(__name__)
-
-
-def runs_on_kernels(model: nn.Module) -> bool:
-    parameter = next(model.parameters())
-    return parameter.is_cuda and use_kernels(parameter)
-
-
-def is_capturable(model: nn.Module) -> bool:
-    return bool(getattr(model, "capturable", False)) and runs_on_kernels(model)
-
-
-class CompiledLayers:
-    """Compiled forms of a model's layers, in use only inside `active`, so that other calls never cause a compilation.
-
-    Layers are compiled one by one, since equal blocks then share the work.
-    """
-
-    def __init__(self, model: nn.Module, enabled: bool) -> None:
-        has_static_shapes = any(getattr(module, "capturable", False) for module in model.modules())
-        modules = model.modules() if enabled and has_static_shapes and runs_on_kernels(model) else ()
-        self.forwards = {
-            (module, name): torch.compile(getattr(module, name), dynamic=False)
-            for module in modules
-            for name in getattr(module, "compilable", ())
-        }
-        self.is_announced = False
-
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        if not self.forwards:
-            yield
-            return
-        if not self.is_announced:
-            self.is_announced = True
-            logger.info("Compiling the model. This takes a minute or two once; torch caches the result.")
-        for (module, name), compiled in self.forwards.items():
-            setattr(module, name, compiled)
-        try:
-            # DDP overlaps its communication between the layers anyway, so none needs splitting for it.
-            with torch._dynamo.config.patch(optimize_ddp=False):
-                yield
-        finally:
-            for module, name in self.forwards:
-                delattr(module, name)
-
-
-class _Recording(NamedTuple):
-    graph: "torch.cuda.CUDAGraph"
-    inputs: dict[str, Tensor]
-    outputs: Outputs
-
-
-class GraphCache:
-    """Calls `function(batch, *settings)`, from a CUDA graph once the same shapes and settings have come up a few times.
-
-    Each call runs the function exactly once, so it may change state, such as weights.
-    """
-
-    def __init__(self, function: Callable[..., Outputs], device: torch.device) -> None:
-        self.function, self.device = function, device
-        self.stream = torch.cuda.Stream(device)
-        self.pool = torch.cuda.graph_pool_handle()  # shared: no graph's memory is read after another has run
-        self.calls: Counter[Hashable] = Counter()
-        self.recordings: dict[Hashable, _Recording] = {}
-
-    def __call__(self, batch: InputDict, *settings: Hashable) -> Outputs:
-        """`batch` must have `points_per_cloud`."""
-        tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
-        key = *settings, *((name, value.shape, value.dtype) for name, value in tensors.items())
-        if key not in self.recordings:
-            if len(self.recordings) == MOST_GRAPHS:
-                return self.function(batch, *settings)
-            self.calls[key] += 1
-            if self.calls[key] <= CALLS_BEFORE_CAPTURE:
-                return self._warm_up(batch, settings)
-            self.recordings[key] = self._record(batch, tensors, settings)
-        graph, inputs, outputs = self.recordings[key]
-        for name, value in tensors.items():
-            inputs[name].copy_(value, non_blocking=True)
-        graph.replay()
-        return {name: value.clone() for name, value in outputs.items()}
-
-    def _warm_up(self, batch: InputDict, settings: tuple[Hashable, ...]) -> Outputs:
-        """On the stream that will be captured, so that libraries set up their workspaces for it."""
-        current = torch.cuda.current_stream(self.device)
-        self.stream.wait_stream(current)
-        with torch.cuda.stream(self.stream):
-            outputs = self.function(batch, *settings)
-        current.wait_stream(self.stream)
-        return {name: value.clone() for name, value in outputs.items()}
-
-    def _record(self, batch: InputDict, tensors: dict[str, Tensor], settings: tuple[Hashable, ...]) -> _Recording:
-        graph, inputs = (
-            torch.cuda.CUDAGraph(),
-            {name: each.to(self.device, copy=True) for name, each in tensors.items()},
-        )
-        # thread_local: a loader's thread may go on pinning memory meanwhile.
-        with torch.cuda.device(self.device), torch.cuda.graph(graph, self.pool, self.stream, "thread_local"):
-            outputs = self.function({**batch, **inputs}, *settings)
-        return _Recording(graph, inputs, outputs)
+from .self_check import Results, repeatable
+from .tasks import MASKED_LOGIT
 
 
 class Accelerated:
-    """What `accelerate` returns."""
+    """What `accelerate` returns. `fast_path.verdicts` holds the outcomes of its self-check."""
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, compile: bool) -> None:
+        self.device = next(model.parameters()).device
+        self.dtype = mixed_precision(dtype, self.device)
         if is_capturable(model):
             model = copy.deepcopy(model)
             for layer in model.modules():
                 if isinstance(layer, nn.Linear):
-                    layer.to(dtype)  # once, where autocast would in every call
-        self.model, self.dtype = model.eval(), dtype
-        self.device = next(model.parameters()).device
-        self.layers = CompiledLayers(model, compile)
-        self.graphs = GraphCache(self._infer, self.device) if is_capturable(model) else None
+                    layer.to(self.dtype)  # once, where autocast would in every call
+        self.model = model.eval()
+        self.fast_path = FastPath(model, [self.dtype], compile, cuda_graphs=True)
 
     def __call__(self, batch: InputDict) -> Outputs:
-        if self.graphs is None:
-            return self._infer(batch)
-        if not is_validated(batch) and "feat" not in batch and "cls_token" not in batch:
-            size = read_coord(batch)[1].common_size  # this checks all that there is to check
-            batch = {**batch, "points_per_cloud": size} if size else batch
-        return self.graphs(batch) if is_validated(batch) else self._infer(batch)
+        # Tensors that are made in inference mode could not be written by a later call outside it.
+        with torch.inference_mode(False), torch.no_grad():
+            is_plain = not is_validated(batch) and "feat" not in batch and "cls_token" not in batch
+            if is_plain and self.fast_path.graphs is not None:
+                size = read_coord(batch)[1].common_size  # this checks all that there is to check
+                batch = {**batch, "points_per_cloud": size} if size else batch
+            return self.fast_path(self._infer, batch, None, self._try_batch, self._try_call)
 
-    @torch.no_grad()
     def _infer(self, batch: InputDict) -> Any:
-        is_mixed = self.dtype != torch.float32 and self.device.type == "cuda"
-        with (
-            torch.autocast("cuda", self.dtype) if is_mixed else nullcontext(),
-            self.layers.active() if is_validated(batch) else nullcontext(),
-        ):
+        with autocast(self.device, self.dtype):
             return self.model(batch)
+
+    def _try_batch(self, batch: InputDict, dtype: torch.dtype) -> Results:
+        return self._try_call(lambda: self._infer(batch))
+
+    def _try_call(self, call: Callable[[], Any]) -> Results:
+        with repeatable(self.model):
+            outputs = call()
+        named = {"the features": outputs} if isinstance(outputs, Tensor) else outputs
+        floats = {name: each for name, each in named.items() if isinstance(each, Tensor) and each.is_floating_point()}
+        return {name: each.masked_fill(each < 0.99 * MASKED_LOGIT, 0) for name, each in floats.items()}
 
 
 def accelerate(model: nn.Module, dtype: torch.dtype = torch.bfloat16, compile: bool = False) -> Accelerated:
     """A faster way to call a task model on a GPU, for inference on many batches of the same shape.
 
-    It runs a copy of the weights in `dtype`, and replays CUDA graphs. `compile` is faster still, after a wait for each
-    new shape. On a CPU it calls the model as it is, without gradients.
+    It runs a copy of the weights in `dtype`, or in float16 on a card without bfloat16, and replays CUDA graphs.
+    `compile` is faster still, after a wait for each new shape. Each of these is first compared with the plainer way,
+    and dropped with a warning if it differs. On a CPU it calls the model as it is, without gradients.
     """
-    return Accelerated(model, dtype, compile)
+    with torch.inference_mode(False):
+        return Accelerated(model, dtype, compile)

@@ -38,7 +38,7 @@ class ObjectBackbone(nn.Module):
     """
 
     capturable = True
-    compilable = ("embed", "pool")
+    compilable = ("tokenize", "embed", "pool")
 
     def __init__(
         self,

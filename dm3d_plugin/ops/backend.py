@@ -13,6 +13,7 @@ from ..errors import InputError
 
 BACKENDS = ("auto", "triton", "torch")
 _overrides: list[str] = []
+_rejections: dict[str, str] = {}
 
 
 @contextmanager
@@ -32,15 +33,20 @@ def requested_backend() -> str:
     return name
 
 
+def reject_kernels(device: torch.device, reason: str) -> None:
+    """From now on, this process takes the kernels to be unusable on the device."""
+    _rejections[str(device)] = reason
+
+
 @cache
-def triton_obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot run on this device, or None if they can."""
+def triton_obstacle(device: torch.device, dtype: torch.dtype = torch.float32) -> str | None:
+    """Why the kernels cannot run on this device in this type, or None if they can."""
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         return f"they need a CUDA device, and the tensors are on {device.type}"
     try:
         from . import kernels
 
-        kernels.try_launch(device)
+        kernels.try_launch(device, dtype)
     except Exception as error:  # Triton missing, a card that it does not know, no C compiler for its launcher, ...
         return f"{type(error).__name__}: {error}"
     return None
@@ -51,11 +57,11 @@ def _warn_of_slow_path(obstacle: str) -> None:
     warnings.warn(f"DM3D takes the slow PyTorch path: the Triton kernels cannot run ({obstacle}).", stacklevel=2)
 
 
-def _kernels_chosen(device_name: str) -> bool:
+def _kernels_chosen(device_name: str, dtype: torch.dtype = torch.float32) -> bool:
     device, name = torch.device(device_name), requested_backend()
     if name == "torch" or (name == "auto" and device.type != "cuda"):
         return False
-    obstacle = triton_obstacle(device)
+    obstacle = _rejections.get(device_name) or triton_obstacle(device, dtype)
     if obstacle and name == "triton":
         raise InputError(f"DM3D_BACKEND is triton, but the kernels cannot run ({obstacle}).")
     if obstacle:
@@ -69,7 +75,8 @@ _kernels_chosen._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def use_kernels(tensor: Tensor) -> bool:
     """Whether an operator on this tensor should call its kernel, under `torch.ops.dm3d`."""
-    return tensor.dtype != torch.float64 and _kernels_chosen(str(tensor.device))
+    probed = torch.bfloat16 if tensor.dtype == torch.bfloat16 else torch.float32  # Older cards lack only bfloat16.
+    return tensor.dtype != torch.float64 and _kernels_chosen(str(tensor.device), probed)
 
 
 def use_cpu_loops(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """Space-filling curves, which turn a cloud into a sequence."""
 
+import struct
 from functools import reduce
 
 import torch
@@ -18,10 +19,22 @@ CURVES = ("hilbert", "z")
 def curve_order(coord: Tensor, packing: Packing, grid_size: float, curve: str = "hilbert") -> Tensor:
     """[N] rows that put each cloud of `coord` [N, 3] in the order of a curve through its own grid cells."""
     packing.check("coord", len(coord))
-    # A tensor as divisor: CUDA would multiply by a scalar's reciprocal, and put some points in other cells.
-    cells = (coord.detach().float() / coord.new_full((1,), grid_size, dtype=torch.float32)).floor()
+    # CUDA and the compiler multiply by a reciprocal, which in float32 puts some points in other cells. In float64 the
+    # error is too small to change the quotient's rounding to float32.
+    cells = (
+        (coord.detach().float().double() / coord.new_full((1,), _as_float32(grid_size), dtype=torch.float64))
+        .float()
+        .floor()
+    )
     cells = packing.map(lambda cloud: cloud - cloud.amin(1, keepdim=True), cells)
     return packing.argsort(curve_index(cells.clamp(max=2**BITS - 1).int(), curve))
+
+
+def _as_float32(value: float) -> float:
+    return struct.unpack("f", struct.pack("f", value))[0]
+
+
+_as_float32._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def curve_index(cells: Tensor, curve: str) -> Tensor:

@@ -3,7 +3,7 @@
 from dm3d_plugin.config.load import find_config, read_config
 from tests.experiments.data import write_folds, write_own_files, write_scanobjectnn
 from tests.scenes.data import TINY_SCENE_BACKBONE, write_nuscenes, write_s3dis, write_scannet
-from tests.support import TINY_BACKBONE, TINY_DECODER, TINY_DEMO, write_modelnet, write_shapenetpart
+from tests.support import TINY_BACKBONE, TINY_DECODER, TINY_DEMO, TINY_PYRAMID, write_modelnet, write_shapenetpart
 
 WRITERS = {
     "DM3DModelNetDataset": write_modelnet,
@@ -36,7 +36,9 @@ def tiny_options(name, data_folder):
     if dataset != "DM3DSyntheticPartsDataset":
         root = data_folder / dataset
         options = {"data_root": str(root if root.exists() else WRITERS[dataset](root))}
-    if backbone["type"] == "DM3D-v1m1":
+    if "embedding" in backbone and backbone["type"] == "DM3D-v1m1":
+        options |= TINY_PYRAMID
+    elif backbone["type"] == "DM3D-v1m1":
         options |= TINY_BACKBONE | (TINY_DECODER if "levels" in backbone.get("decoder", ()) else {})
     elif backbone["type"] == "DM3D-v1m2":
         options |= TINY_SCENE_BACKBONE

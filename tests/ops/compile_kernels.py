@@ -5,6 +5,7 @@ python tests/ops/compile_kernels.py 80 90
 
 import inspect
 import sys
+from functools import partial
 
 import torch
 import triton
@@ -57,20 +58,20 @@ def record_launches(work):
         launches[source.hash()] = source, options
 
     triton.JITFunction.run = record
-    backend.triton_obstacle = lambda device: None
+    backend.triton_obstacle = lambda *_: None
     with ops.use_backend("triton"):
         work()
     return list(launches.values())
 
 
-def train_a_block(channels=48):
-    for sizes, dtype in ([4] * 2, torch.bfloat16), ([30, 5], torch.float16):
+def train_a_block(half, channels=48):
+    for sizes, dtype in ([4] * 2, half), ([30, 5], torch.float16):
         packing = ops.Packing.from_sizes(sizes, "cpu")
         own = torch.arange(packing.rows)[:, None].expand(-1, 4)
         geometry = Geometry.from_neighbours(torch.rand(packing.rows, 3), packing, own, own, 4)
         with torch.autocast("cpu", dtype):
             DeformableMambaBlock(channels)(torch.randn(packing.rows, channels), geometry).sum().backward()
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", half):
         PatchEmbedding(3, (128, 128, 128), 128)(torch.randn(8, 4, 3)).sum().backward()
         source = torch.randn(packing.rows, 64, requires_grad=True)
         ops.neighbour_max(source, ops.Neighbours.of(own, packing), relative=True).sum().backward()
@@ -84,7 +85,8 @@ def train_a_block(channels=48):
 
 
 if __name__ == "__main__":
-    for source, options in record_launches(train_a_block):
-        for architecture in sys.argv[1:]:
+    for architecture in sys.argv[1:]:
+        half = torch.bfloat16 if int(architecture) >= 80 else torch.float16  # as training chooses
+        for source, options in record_launches(partial(train_a_block, half)):
             compiled = triton.compile(source, target=GPUTarget("cuda", int(architecture), 32), options=options)
             print(f"sm_{architecture}", source.fn.__module__, source.fn.__name__, len(compiled.asm["cubin"]))

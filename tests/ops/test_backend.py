@@ -27,7 +27,7 @@ def run_python(*arguments):
 
 
 def test_a_missing_back_end_is_an_error_if_asked_for_and_one_warning_otherwise(monkeypatch):
-    monkeypatch.setattr(choice, "triton_obstacle", lambda device: "an unsupported card")
+    monkeypatch.setattr(choice, "triton_obstacle", lambda *_: "an unsupported card")
     monkeypatch.setenv("DM3D_BACKEND", "triton")
     with pytest.raises(InputError, match="cannot run .an unsupported card"):
         ops.describe_backend("cuda")
@@ -63,9 +63,9 @@ print(torch.equal(gradient(), absent), vars(stub) == before, "pointcept" in sys.
     assert run_python("-c", program).split() == ["True", "True", "False"]
 
 
-def test_every_kernel_compiles_for_ampere_hopper_and_blackwell():
+def test_every_kernel_compiles_for_every_card_from_turing_on():
     triton = pytest.importorskip("triton")
-    architectures = ["80", "90"] + ["120"] * (tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 3))
+    architectures = ["75", "80", "86", "90"] + ["120"] * (tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 3))
     lines = [line.split() for line in run_python(ROOT / "tests/ops/compile_kernels.py", *architectures).splitlines()]
     kernels = {f"dm3d_plugin.ops.kernels.{path.stem}" for path in (ROOT / "dm3d_plugin/ops/kernels").glob("[a-z]*.py")}
     for architecture in architectures:

@@ -59,13 +59,14 @@ def test_replaying_graphs_changes_nothing(options):
     torch.testing.assert_close(
         train(captured), train(build_step(cuda_graphs=False, compile=False, **options)), rtol=2e-2, atol=0
     )
-    assert captured.graphs.recordings
+    assert captured.fast_path.graphs.recordings
     assert all(isinstance(group["lr"], float) for group in captured.optimizer.state_dict()["param_groups"])
 
 
 @pytest.mark.parametrize("name", ["modelnet40_small", "shapenetpart_plus_small"])
 def test_the_fast_path_follows_the_reference_paths_loss_curve(name):
-    fast = train(build_step(name, cuda_graphs=True, compile=True, enable_amp=True))
+    fast = train(step := build_step(name, cuda_graphs=True, compile=True, enable_amp=True))
+    assert not any(map(step.fast_path.verdicts.rules_out, step.fast_path.verdicts)), step.fast_path.verdicts
     with ops.use_backend("torch"):
         reference = train(build_step(name))
     assert reference[-2] < 0.8 * reference[0]
@@ -95,10 +96,43 @@ def test_a_replayed_step_never_waits_for_the_device():
     assert last < first
 
 
+@pytest.mark.parametrize("only_in_capture", [False, True])
+def test_training_goes_on_after_a_wait_for_the_device_spoils_the_graph(only_in_capture):
+    def read_a_value(module, inputs, output):
+        if torch.cuda.is_current_stream_capturing() or not only_in_capture:
+            output.sum().item()
+
+    step = build_step(compile=False, **{"model.head.dropout": 1e-9})  # It draws random numbers.
+    step.model.head.register_forward_hook(read_a_value)
+    torch.testing.assert_close(train(step), train(build_step(cuda_graphs=False, compile=False)), rtol=2e-2, atol=0)
+    assert step.fast_path.verdicts.has_failed("CUDA graph")
+    torch.cuda.empty_cache()
+    train(later := build_step(compile=False))
+    assert later.fast_path.graphs.recordings
+
+
+def test_compiled_curve_order_keeps_points_in_their_cells():
+    coord = (torch.randint(-100, 100, (4096, 3), generator=torch.Generator().manual_seed(0)) / 100).float()
+    expected = ops.curve_order(coord, ops.Packing.uniform(1, 4096, "cpu"), 0.02)
+    for order in ops.curve_order, torch.compile(ops.curve_order, fullgraph=True):
+        assert torch.equal(order(coord.cuda(), ops.Packing.uniform(1, 4096, "cuda"), 0.02).cpu(), expected)
+
+
+def test_compiled_inference_takes_strided_input_in_and_out_of_inference_mode(assert_near):
+    model = build_step(**{"model.backbone.depth": 1}).model.eval()
+    fast = dm3d_plugin.accelerate(model, compile=True)
+    for seed in range(7):
+        batch = {key: batch_of(4, seed)[key].cuda() for key in ("coord", "offset")}
+        with torch.inference_mode(seed < 5):
+            logits = fast({**batch, "coord": batch["coord"].repeat(1, 2)[:, :3]})["cls_logits"]
+        assert_near(logits, model(batch)["cls_logits"], 3e-2)
+    assert fast.fast_path.graphs.recordings and fast.fast_path.compiled_for, fast.fast_path.verdicts
+
+
 def test_accelerated_inference_gives_the_models_logits(assert_near):
     model = build_step().model.eval()
     fast = dm3d_plugin.accelerate(model)
     for seed in range(6):
         batch = {key: value.cuda() for key, value in batch_of(4, seed).items()}
         assert_near(fast(batch)["cls_logits"], model(batch)["cls_logits"], 3e-2)
-    assert fast.graphs.recordings
+    assert fast.fast_path.graphs.recordings

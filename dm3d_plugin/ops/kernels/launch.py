@@ -91,10 +91,10 @@ def load_points(COORD: tensor, i: tensor, mask: tensor) -> tuple[tensor, ...]:
 
 
 @triton.jit
-def _set_one(X: tensor) -> None:
-    tl.store(X, 1.0)
+def _add_one(X: tensor) -> None:
+    tl.store(X, tl.load(X).to(tl.float32) + 1.0)
 
 
-def try_launch(device: torch.device) -> None:
-    """Raises whatever keeps Triton from compiling for this device, or from launching on it."""
-    launch(_set_one, (1,), torch.empty(1, device=device))
+def try_launch(device: torch.device, dtype: torch.dtype) -> None:
+    """Raises whatever keeps Triton from compiling for this device and type, or from launching on it."""
+    launch(_add_one, (1,), torch.zeros(1, dtype=dtype, device=device))
