@@ -2,7 +2,7 @@
 
     python tools/check_gpu.py --data DIR --out DIR
 
-Each stage has its own processes and time limit, and is added to the report as it ends. The exit status is 1 if one failed.
+Each stage has its own processes and time limit, and enters the report as it ends. If one fails, the exit status is 1.
 """
 
 import argparse
@@ -43,7 +43,12 @@ def tests(arguments: argparse.Namespace) -> list[Job]:
     workers = ["--numprocesses", arguments.jobs] if find_spec("xdist") and arguments.jobs > 1 else []
     chosen = ["tests/ops/test_neighbour_max.py", "-k", "nan and torch"] if arguments.tiny else GPU_TESTS
     # Compiling for other cards needs no GPU.
-    return [Job("pytest", ["-m", "pytest", "-q", "--deselect", "tests/ops/test_backend.py::test_every_kernel", *workers, *chosen])]
+    return [
+        Job(
+            "pytest",
+            ["-m", "pytest", "-q", "--deselect", "tests/ops/test_backend.py::test_every_kernel", *workers, *chosen],
+        )
+    ]
 
 
 def presets(arguments: argparse.Namespace) -> list[Job]:
@@ -122,7 +127,9 @@ def run_job(job: Job, log: Path, deadline: float, threads: int | None) -> Record
         environment |= {"OMP_NUM_THREADS": str(threads), "TORCHINDUCTOR_COMPILE_THREADS": str(threads)}
     with log.open("wb") as output:
         streams: Record = {"stdout": output, "stderr": output, "stdin": subprocess.DEVNULL}
-        process = subprocess.Popen([sys.executable, *words], cwd=ROOT, env=environment, start_new_session=True, **streams)
+        process = subprocess.Popen(
+            [sys.executable, *words], cwd=ROOT, env=environment, start_new_session=True, **streams
+        )
         try:
             record["status"] = "failed" if process.wait(deadline - start) else "passed"
         except subprocess.TimeoutExpired:
@@ -179,7 +186,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES), help="the others' results stay")
     parser.add_argument("--presets", nargs="+", metavar="CONFIG", help="those to check (default: the shipped ones)")
     parser.add_argument("--jobs", type=int, metavar="N", help="processes side by side (default: by cores and memory)")
-    parser.add_argument("--time-factor", type=float, default=1.0, metavar="X", help="on every limit, for a slow machine")
+    parser.add_argument(
+        "--time-factor", type=float, default=1.0, metavar="X", help="on every limit, for a slow machine"
+    )
     parser.add_argument("--commit", help="of the code, where git cannot tell")
     parser.add_argument("--tiny", action="store_true", help="try this command itself, at tiny sizes and on any device")
     arguments = parser.parse_args()
@@ -201,7 +210,9 @@ def main() -> int:
     memory = torch.cuda.get_device_properties(0).total_memory if has_gpu else 0
     arguments.jobs = arguments.jobs or max(1, min(os.cpu_count() or 1, memory // MEMORY_OF_A_JOB))
     git = "git describe --always --dirty --exclude=*"
-    commit = arguments.commit or subprocess.run(git, shell=True, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+    commit = (
+        arguments.commit or subprocess.run(git, shell=True, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+    )
     path = arguments.out / "report.json"
     report = json.loads(path.read_text()) if path.is_file() else {"stages": {}}
     if "stages" not in report:
