@@ -72,14 +72,14 @@ def test_resuming_with_another_recipe_is_refused(finished):
     "fatal_step, cause", [(4, "nan in epoch 2, step 2, on synthetic_train_"), (6, "NaN|weights are not finite")]
 )
 def test_divergence_stops_the_run_and_keeps_the_good_weights(tmp_path, monkeypatch, fatal_step, cause):
-    update, steps = TrainingStep.update_weights, []
+    update, steps = TrainingStep._update, []
 
     def update_and_diverge(self):
         steps.append(update(self))
         if len(steps) == fatal_step:
             self.parameters[-1].data.fill_(torch.nan)
 
-    monkeypatch.setattr(TrainingStep, "update_weights", update_and_diverge)
+    monkeypatch.setattr(TrainingStep, "_update", update_and_diverge)
     with pytest.raises(InputError, match=cause):
         standalone.train(demo(tmp_path, evaluate=False))
     assert read_checkpoint(tmp_path / "model/model_last.pth")["epoch"] == 1
