@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..building import Choice, choose
 from ..ops.backend import at_least_float32
+from ..ops.differences import difference_context
 from .geometry import Geometry
 from .layers import NarrowLinear, SequenceFilter
 from .reordering import REORDERINGS
@@ -17,7 +18,7 @@ from .resampling import RESAMPLINGS
 
 class Deformed(NamedTuple):
     features: Tensor  # [T, C] f″
-    gain: Tensor | None  # [T, 1] on the scan's step
+    gain: Tensor | None  # [T, 1] on the scan's delta
     displacement: Tensor  # [T, 3] Δp
     shift: Tensor  # [T] Δt
 
@@ -38,10 +39,9 @@ class OffsetNetwork(nn.Module):
     def forward(self, f: Tensor, geometry: Geometry) -> Tensor:
         """[T, 4] offsets in (-1, 1), from the features `f` [T, C]."""
         packing = geometry.packing
-        mean, magnitude = ops.difference_means(f, geometry.ball).unbind()
-        semantic = self.semantic_proj((mean.abs() + magnitude).detach())
         # A class token's row is zero, like the convolution's padding.
-        context = torch.cat([mean + magnitude + 0.1 * f * geometry.is_point, semantic], 1)
+        context, contrast = difference_context(f, geometry.ball, geometry.is_point, own_weight=0.1)
+        context = torch.cat([context, self.semantic_proj(contrast)], 1)
         hidden = self.reduce(ops.sequence_conv([context], [self.conv()], packing).squeeze(0))
         squeezed = packing.reduce(lambda cloud: cloud[:, geometry.first :].mean(1), hidden)
         return at_least_float32(self.predict(F.relu(hidden * packing.broadcast(self.excite(squeezed))))).tanh()

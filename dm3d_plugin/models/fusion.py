@@ -3,19 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
 from ..errors import InputError
 from ..ops import Packing
-from ..ops.backend import at_least_float32, use_cpu_loops
-
-
-def project(x: Tensor, weight: Tensor) -> Tensor:
-    """A product in the type of `x`: under float16 autocast the scans stay float32, since they can exceed its range."""
-    with torch.autocast(x.device.type, enabled=False):
-        return F.linear(x, weight.to(x.dtype))
+from ..ops.backend import at_least_float32
+from ..ops.gating import gated_projection, project
 
 
 def grouped_weight(groups: int, outputs: int, inputs: int) -> nn.Parameter:
@@ -47,15 +41,7 @@ class GatedFusion(nn.Module):
         self.out_proj = nn.Linear(inner, channels, bias=False)
 
     def forward(self, scanned: Tensor, gates: Sequence[Tensor], packing: Packing) -> Tensor:
-        gated = ops.cross_gate(scanned, gates)
-        # The shuffle makes output k of group q channel k * groups + q.
-        out_proj = self.out_proj.weight.unflatten(1, (self.mix.shape[1], -1))  # [C, k, q]
-        if use_cpu_loops(gated) and use_cpu_loops(self.mix):
-            from ..ops.cpu.grouped import GroupedLinear
-
-            return project(GroupedLinear.apply(gated, self.mix), out_proj.mT.flatten(1))
-        # The three linear steps fold into one matrix: more arithmetic, but one launch.
-        return project(gated, (out_proj[..., None] * self.mix.transpose(0, 1)).sum(1).flatten(1))
+        return gated_projection(scanned, gates, self.mix, self.out_proj.weight)
 
 
 class FrequencyFusion(GatedFusion):

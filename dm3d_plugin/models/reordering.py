@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from .. import ops
+from ..ops.resampling import gaussian_gather
 from .geometry import Geometry
 
 
@@ -21,9 +21,10 @@ class GaussianReordering(Reordering):
         super().__init__()
         self.log_sigma = nn.Parameter(torch.tensor(math.log(sigma)))
 
-    def weights(self, shift: Tensor, steps: Tensor) -> Tensor:
-        """How much each token reads of the slots that lie `steps` [..., slots] from it, given Δt [...]."""
-        return torch.softmax(-(shift[..., None] - steps).square() / (2 * (2 * self.log_sigma).exp()), -1)
+    @property
+    def width(self) -> Tensor:
+        """2σ²"""
+        return 2 * (2 * self.log_sigma).exp()
 
 
 class WindowReordering(GaussianReordering):
@@ -36,7 +37,7 @@ class WindowReordering(GaussianReordering):
     def forward(self, f: Tensor, shift: Tensor, geometry: Geometry) -> Tensor:
         if geometry.window_steps.shape[1] != 2 * self.window_radius + 1:
             raise ValueError(f"This block needs a geometry with window_radius={self.window_radius}")
-        return ops.weighted_gather(f, geometry.window, self.weights(shift, geometry.window_steps))
+        return gaussian_gather(f, geometry.window, geometry.window_steps[..., None], shift[:, None], self.width)
 
 
 class WideReordering(WindowReordering):
@@ -54,7 +55,8 @@ class GlobalReordering(GaussianReordering):
 
         def reorder(features: Tensor, shifts: Tensor) -> Tensor:
             slot = torch.arange(features.shape[1] - first, device=f.device)
-            weights = self.weights(shifts[:, first:], slot - slot[:, None]).to(features.dtype)
+            squared = (shifts[:, first:, None] - (slot - slot[:, None])).square()
+            weights = torch.softmax(-squared / self.width, 2).to(features.dtype)
             return torch.cat([features[:, :first], weights @ features[:, first:]], 1)
 
         return geometry.packing.map(reorder, f, shift)

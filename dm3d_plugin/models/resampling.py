@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import Neighbours
-from ..ops.backend import at_least_float32
+from ..ops.resampling import gaussian_gather
 from .geometry import Geometry
 
 
@@ -20,10 +20,8 @@ class BallResampling(nn.Module):
 
     def forward(self, f: Tensor, displacement: Tensor, geometry: Geometry) -> Tensor:
         """[T, C] from the features `f` [T, C] and Δp [T, 3]."""
-        squared = (geometry.ball_vectors - displacement[:, None]).square().sum(2)
-        resampled = ops.weighted_gather(f, geometry.ball, torch.softmax(-squared / self.log_sigma.exp(), 1))
-        own_share = torch.linalg.vector_norm(at_least_float32(f), dim=1, keepdim=True).sigmoid() * geometry.is_point
-        return torch.addcmul(resampled, own_share.to(f.dtype), f)
+        width = self.log_sigma.exp()
+        return gaussian_gather(f, geometry.ball, geometry.ball_vectors, displacement, width, geometry.is_point)
 
 
 class NearestResampling(nn.Module):

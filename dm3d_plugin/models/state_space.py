@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import Packing
+from ..ops.scan import projected_scan
 from .layers import SequenceFilter
 
 
@@ -54,14 +55,11 @@ def scan_paths(
 ) -> Tensor:
     """[P, T, E] every path's scan, in two batched products and one launch."""
     u = ops.sequence_conv(inputs, [path.conv() for path in paths], packing, silu=True)
-    rank, states = paths[0].step_proj.in_features, paths[0].A_log.shape[0]
-    low_rank, bc = (u @ torch.stack([path.x_proj.weight for path in paths]).mT).split([rank, 2 * states], 2)
-    if last_gain is not None:
-        low_rank = low_rank * torch.stack([torch.ones_like(last_gain)] * (len(paths) - 1) + [last_gain])
-    raw_delta = low_rank @ torch.stack([path.step_proj.weight for path in paths]).mT
+    projected = torch.bmm(u, torch.stack([path.x_proj.weight for path in paths]).mT)
+    delta_proj = torch.stack([path.step_proj.weight for path in paths])
     A = -torch.stack([path.A_log for path in paths]).exp().mT
     D, delta_bias = torch.stack([path.skip for path in paths]), torch.stack([path.step_bias for path in paths])
-    return ops.selective_scan(u, raw_delta, bc, A, D, delta_bias, packing)
+    return projected_scan(u, projected, delta_proj, last_gain, A, D, delta_bias, packing)
 
 
 def is_decayed(name: str, parameter: Tensor) -> bool:

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 LARGEST_CLOUD_IN_REGISTERS = 16384
+# Where all tokens are equal but for rounding, dividing by their spread would only blow up that and the gradient.
+FLAT_VARIANCE, SPREAD_EPSILON = 1e-10, 1e-5
 
 
 def scan_dtype(u: Tensor) -> torch.dtype:

@@ -4,8 +4,38 @@ import torch
 from torch import Tensor
 
 from .backend import at_least_float32, use_cpu_loops
+from .contract import FLAT_VARIANCE, SPREAD_EPSILON
+from .differences import difference_moments
 from .neighbours import Neighbours
+from .packing import Packing
 from .resampling import gather_reference
+
+
+def normalised_pool(
+    x: Tensor,  # [T, C]
+    neighbours: Neighbours,
+    closeness: Tensor,  # [T, k]
+    alpha: Tensor,  # [2C]
+    beta: Tensor,  # [2C]
+    packing: Packing,
+    first: int,  # the number of class tokens in each cloud. Their differences are zero, and are not counted
+) -> Tensor:
+    """[T, 2C] `softmax_pool`, with each cloud's differences divided by their standard deviation."""
+    packing.check("x", x.shape[0])
+    if not neighbours.use_kernels(x) and use_cpu_loops(wide := at_least_float32(x)):
+        from .cpu.pooling import NormalisedPool
+
+        inputs = wide, neighbours.index, closeness.float(), alpha.float(), beta.float()
+        return NormalisedPool.apply(packing.sizes, first, *inputs).to(x.dtype)
+
+    def inverse_spread(moments: Tensor) -> Tensor:
+        points = moments.shape[1] - first
+        (mean, square), count = moments.sum(1).unbind(1), points * closeness.shape[1] * x.shape[1]
+        variance = (square - mean * mean / points) * (count / points / max(count - 1, 1))
+        return (variance > FLAT_VARIANCE) / (variance.clamp(min=FLAT_VARIANCE).sqrt() + SPREAD_EPSILON)
+
+    scale = packing.broadcast(packing.reduce(inverse_spread, difference_moments(x, neighbours)))
+    return softmax_pool(x, neighbours, closeness, scale, alpha, beta)
 
 
 def softmax_pool(
@@ -20,11 +50,6 @@ def softmax_pool(
     if neighbours.use_kernels(x):
         tables = neighbours.index, neighbours.edges, neighbours.bounds
         return torch.ops.dm3d.softmax_pool(x, scale.float(), alpha.float(), beta.float(), closeness.float(), *tables)
-    inputs = [at_least_float32(each) for each in (x, scale, alpha.view(2, -1), beta.view(2, -1), closeness)]
-    if all(map(use_cpu_loops, inputs)):
-        from .cpu.pooling import SoftmaxPool
-
-        return SoftmaxPool.apply(*inputs, neighbours.index).flatten(1).to(x.dtype)
     return softmax_pool_reference(x, neighbours.index, closeness.detach(), scale, alpha, beta)
 
 

@@ -57,3 +57,29 @@ def weighted_gather_reference(source: Tensor, index: Tensor, weight: Tensor) -> 
         return (gather_reference(wide, index) * weight[..., None]).sum(1).to(source.dtype)
     gathered = torch.nn.functional.embedding_bag(index, wide, per_sample_weights=weight.to(wide.dtype), mode="sum")
     return gathered.to(source.dtype)
+
+
+def gaussian_gather(
+    source: Tensor,  # [T, C]
+    neighbours: Neighbours,
+    vectors: Tensor,  # [T, k, d] from each row to its neighbours; they get no gradient
+    shift: Tensor,  # [T, d]
+    width: Tensor,  # a scalar
+    keeps_own: Tensor | None = None,  # [T, 1] bool
+) -> Tensor:
+    """[T, C] `weighted_gather` under the softmax of -|vectors - shift|² / width.
+
+    Where `keeps_own`, a row also keeps its own features, times the sigmoid of their norm.
+    """
+    if not neighbours.use_kernels(source) and use_cpu_loops(wide := at_least_float32(source)):
+        from .cpu.gaussian import GaussianGather
+
+        own = torch.empty(0, 1, dtype=torch.bool) if keeps_own is None else keeps_own
+        inputs = width.float(), wide, neighbours.index, vectors.float(), shift.float(), own
+        return GaussianGather.apply(*inputs).to(source.dtype)
+    squared = (vectors.detach() - shift[:, None]).square().sum(2)
+    gathered = weighted_gather(source, neighbours, torch.softmax(-squared / width, 1))
+    if keeps_own is None:
+        return gathered
+    own_weight = torch.linalg.vector_norm(at_least_float32(source), dim=1, keepdim=True).sigmoid() * keeps_own
+    return torch.addcmul(gathered, own_weight.to(source.dtype), source)

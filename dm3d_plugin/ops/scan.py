@@ -46,10 +46,31 @@ def selective_scan(
     if all(map(use_cpu_loops, inputs)):
         from .cpu.scan import cpu_scan
 
-        y = cpu_scan(inputs, packing)
+        y = cpu_scan(inputs[0], bc, A, D, delta_bias, packing, raw_delta)
     else:  # recomputed in the backward pass, so that a network never holds every step's state for all its layers
         y = checkpoint(selective_scan_reference, *inputs, packing, use_reentrant=False)
     return y.to(scan_dtype(u))
+
+
+def projected_scan(
+    u: Tensor,  # [P, T, E]
+    projected: Tensor,  # [P, T, R + 2N] the raw delta's low-rank factor, then B and C
+    delta_proj: Tensor,  # [P, E, R]
+    last_gain: Tensor | None,  # [T, 1] on the last path's raw delta
+    A: Tensor,
+    D: Tensor,
+    delta_bias: Tensor,
+    packing: Packing,
+) -> Tensor:
+    """`selective_scan`, with the raw delta as a product of low rank. The loop on a CPU never writes that product."""
+    if not use_kernels(u) and use_cpu_loops(wide := at_least_float32(u)):
+        from .cpu.scan import cpu_scan
+
+        return cpu_scan(wide, projected, A, D, delta_bias, packing, None, delta_proj, last_gain).to(scan_dtype(u))
+    low_rank, bc = projected.split([delta_proj.shape[2], 2 * A.shape[2]], 2)
+    if last_gain is not None:
+        low_rank = low_rank * torch.stack([torch.ones_like(last_gain)] * (len(u) - 1) + [last_gain])
+    return selective_scan(u, low_rank @ delta_proj.mT, bc, A, D, delta_bias, packing)
 
 
 def selective_scan_reference(

@@ -1,13 +1,23 @@
 """The loops do not check their indices, so these checks stand before them."""
 
+from numpy import ndarray
 from torch import Tensor
+
+from .simd import compiled
+
+
+@compiled
+def _all_below(index: ndarray, limit: int) -> bool:
+    fits = True
+    for each in index.ravel():
+        fits &= (each >= 0) & (each < limit)
+    return fits
 
 
 def check_index(index: Tensor, rows: int, sources: int) -> None:
     """`index` must name, for each of `rows` rows, some of `sources` rows."""
-    low, high = map(int, index.aminmax()) if index.numel() else (0, -1)
-    if len(index) != rows or low < 0 or high >= sources:
-        raise IndexError(f"A table of {len(index)} rows that reads rows {low} to {high} does not fit {sources} rows")
+    if index.shape[0] != rows or not _all_below(index.contiguous().numpy(), sources):
+        raise IndexError(f"A table of {len(index)} rows' neighbours does not fit {rows} rows that read {sources}")
 
 
 def check_shapes(*pairs: tuple[Tensor, tuple[int, ...]]) -> None:

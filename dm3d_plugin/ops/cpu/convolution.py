@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .checks import check_shapes
 from .simd import LANES, Vector, add_to, compiled, inlined, load, sigmoid, silu_slope, store
-from .threads import run_tasks, shards
+from .threads import run_tasks, shards, strided
 
 
 @inlined
@@ -68,9 +68,10 @@ class SequenceConv(torch.autograd.Function):
         y = tensors[0].new_empty(len(lookaheads), *tensors[0].shape)
         for path, lookahead in enumerate(lookaheads):
             x, weight, bias = tensors[3 * path : 3 * path + 3]
-            check_shapes((x, y.shape[1:]), (weight[0], y.shape[2:]), (bias, y.shape[2:]))
-            work = x.numel() * len(weight)
-            run_tasks(_forward, shards(len(x), work), work, x, weight, bias, position_ids, lookahead, silu, y[path])
+            check_shapes((x, y.shape[1:]), (weight, (weight.shape[0], y.shape[2])), (bias, y.shape[2:]))
+            work = x.shape[0] * weight.numel()
+            arguments = strided(x), weight, bias, position_ids, lookahead, silu, y[path]
+            run_tasks(_forward, shards(x.shape[0], work), work, *arguments)
         ctx.save_for_backward(position_ids, *tensors)
         ctx.lookaheads, ctx.silu = lookaheads, silu
         return y
@@ -82,8 +83,8 @@ class SequenceConv(torch.autograd.Function):
         gradients = [each.new_zeros(each.shape) for each in tensors]
         for path, lookahead in enumerate(ctx.lookaheads):
             own = slice(3 * path, 3 * path + 3)
-            x, weight, _ = tensors[own]
-            work = x.numel() * len(weight)
-            arguments = *tensors[own], position_ids, lookahead, ctx.silu, dy[path], *gradients[own]
+            x, weight, bias = tensors[own]
+            work = x.shape[0] * weight.numel()
+            arguments = strided(x), weight, bias, position_ids, lookahead, ctx.silu, dy[path], *gradients[own]
             run_tasks(_backward, shards(x.shape[1], work, LANES), work, *arguments)
         return None, None, None, *gradients

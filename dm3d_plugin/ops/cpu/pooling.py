@@ -7,9 +7,10 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from ..contract import FLAT_VARIANCE, SPREAD_EPSILON
 from .checks import check_index, check_shapes
 from .simd import LANES, Vector, add_to, compiled, exp, full, inlined, load, maximum, scratch, store, total
-from .threads import run_tasks, shards
+from .threads import cloud_tasks, run_tasks, shards
 
 FEATURE, SCORE, WEIGHT = range(3)  # what is held for each edge of a row
 
@@ -80,24 +81,70 @@ def _backward(
             dscale[shard, row] = total(dscale_lanes)
 
 
-class SoftmaxPool(torch.autograd.Function):
-    """[T, 2, C] from x [T, C], scale [T], alpha and beta [2, C], and closeness and index [T, k]."""
+@compiled
+def _inverse_spread(clouds: ndarray, x: ndarray, index: ndarray, first: int, moments: ndarray, scale: ndarray) -> None:
+    """Writes each row's `scale`. `moments` [B, 2] get the differences' mean, and what their gradient needs."""
+    for cloud, start, end in clouds:
+        count, summed, squared = (end - start - first) * index.shape[1] * x.shape[1], 0.0, 0.0
+        for row in range(start, end):
+            sums, squares = full(0), full(0)
+            for c in range(0, x.shape[1], LANES):
+                for j in range(index.shape[1]):
+                    difference = load(x, (index[row, j], c)) - load(x, (row, c))
+                    sums, squares = sums + difference, squares + difference * difference
+            summed, squared = summed + total(sums), squared + total(squares)
+        variance, freedom = squared - summed * summed / count, max(count - 1, 1)
+        is_flat, spread = variance <= FLAT_VARIANCE * freedom, np.sqrt(variance / freedom)
+        scale[start:end] = 0 if is_flat else 1 / (spread + SPREAD_EPSILON)
+        moments[cloud, 0], moments[cloud, 1] = summed / count, 0 if is_flat else -(scale[start] ** 2) / spread / freedom
+
+
+@compiled
+def _spread_gradient(
+    clouds: ndarray, x: ndarray, index: ndarray, moments: ndarray, dscale: ndarray, dx: ndarray
+) -> None:
+    for cloud, start, end in clouds:
+        mean, slope = full(moments[cloud, 0]), full(moments[cloud, 1] * dscale[:, start:end].sum())
+        for row in range(start, end):
+            for c in range(0, x.shape[1], LANES):
+                own, down = load(x, (row, c)), full(0)
+                for j in range(index.shape[1]):
+                    ddifference = (load(x, (index[row, j], c)) - own - mean) * slope
+                    add_to(dx, (index[row, j], c), ddifference)
+                    down -= ddifference
+                add_to(dx, (row, c), down)
+
+
+class NormalisedPool(torch.autograd.Function):
+    """The inputs are those of `normalised_pool`."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        x, scale, alpha, beta, closeness, index = inputs
-        check_index(index, len(x), len(x))
-        check_shapes((scale, (len(x),)), (alpha, (2, x.shape[1])), (beta, alpha.shape), (closeness, index.shape))
-        y, ctx.work = x.new_empty(len(x), 2, x.shape[1]), 2 * x.numel() * index.shape[1]
-        run_tasks(_forward, shards(len(x), ctx.work), ctx.work, *inputs, y)
+    def forward(ctx: Any, sizes: tuple[int, ...], first: int, *inputs: Tensor) -> Tensor:
+        x, index, closeness, alpha, beta = inputs
+        (rows, channels), work = x.shape, x.numel() * index.shape[1]
+        check_index(index, rows, rows)
+        check_shapes((alpha, (2 * channels,)), (beta, alpha.shape), (closeness, index.shape))
+        ctx.clouds, ctx.work, y = cloud_tasks(sizes), 2 * work, x.new_empty(rows, 2 * channels)
+        ctx.moments, ctx.scale = np.empty((len(sizes), 2)), np.empty(rows, np.float32)
+        run_tasks(_inverse_spread, ctx.clouds, work, x, index, first, ctx.moments, ctx.scale)
+        arguments = x, ctx.scale, _halves(alpha), _halves(beta), closeness, index, _halves(y)
+        run_tasks(_forward, shards(rows, ctx.work), ctx.work, *arguments)
         ctx.save_for_backward(*inputs)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, _, alpha, *_ = inputs = ctx.saved_tensors
+        x, index, closeness, alpha, beta = ctx.saved_tensors
         tasks = shards(x.shape[1], ctx.work, LANES)
-        dx, dscale, dalpha, dbeta = map(x.new_zeros, [x.shape, (len(tasks), len(x)), alpha.shape, alpha.shape])
-        run_tasks(_backward, tasks, ctx.work, *inputs, dy, dx, dscale, dalpha, dbeta)
-        return dx, dscale.sum(0), dalpha, dbeta, None, None
+        dx, dalpha, dbeta = map(x.new_zeros, [x.shape, alpha.shape, alpha.shape])
+        dscale = np.empty((len(tasks), x.shape[0]))
+        inputs = x, ctx.scale, _halves(alpha), _halves(beta), closeness, index
+        run_tasks(_backward, tasks, ctx.work, *inputs, _halves(dy), dx, dscale, _halves(dalpha), _halves(dbeta))
+        run_tasks(_spread_gradient, ctx.clouds, ctx.work // 2, x, index, ctx.moments, dscale, dx)
+        return None, None, dx, None, None, dalpha, dbeta
+
+
+def _halves(x: Tensor) -> ndarray:
+    """[..., 2, C] from [..., 2C]."""
+    return x.contiguous().numpy(force=True).reshape(*x.shape[:-1], 2, -1)

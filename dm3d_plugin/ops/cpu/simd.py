@@ -19,6 +19,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from numpy import ndarray
 
 LANES = 16
+LOG2E = 1.4426950408889634
 Vector = Any  # it exists only in compiled code
 
 compiled: Any = numba.njit(nogil=True, cache=True, error_model="numpy")
@@ -126,14 +127,14 @@ def _access(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 
 def _holds_vectors(array: Any) -> bool:
-    return array.dtype == types.float32 and array.layout == "C"
+    return array.dtype == types.float32
 
 
 @intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
     """LANES values along the last axis from the tuple `index` on, with zeros past the end of that axis.
 
-    For an array from `scratch`, the index leaves out the last axis.
+    The values must be adjacent in memory. For an array from `scratch`, the index leaves out the last axis.
     """
     return (_VECTOR(array, index), _access) if _holds_vectors(array) else None
 
@@ -163,14 +164,31 @@ def _low_bits_as_exponent(_: Any, vector: Any) -> Any:
     return _VECTOR(vector), lower
 
 
+@intrinsic
+def _round(_: Any, vector: Any) -> Any:
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_FLOATS, [_FLOATS])
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"llvm.rint.v{LANES}f32"), arguments)
+
+    return _VECTOR(vector), lower
+
+
+@inlined
+def exp2(x: Vector) -> Vector:
+    """2^x for x < 127, to 3e-7. It is 0 below 2^-86, since denormals are slow."""
+    whole = _round(x)
+    z = x - whole
+    # In pairs of terms, since the loops wait on this chain of products.
+    series = (1 + z * 0.693147181) + z * z * (
+        (0.240222385 + z * 0.0555048391) + z * z * (0.00967167162 + z * 0.00133343803)
+    )
+    # Adding 1.5 * 2^23 + 127 leaves the bits of the exponent at the low end.
+    return where_less(x, -86, 0, series * _low_bits_as_exponent(whole + 12583039))
+
+
 @inlined
 def exp(x: Vector) -> Vector:
-    """For x <= 0, to 2e-7. It is 0 below e^-60, since denormals are slow."""
-    # Adding 1.5 * 2^23 + 127 rounds the power of two, and leaves its exponent's bits at the low end.
-    shifted = x * 1.4426950408889634 + 12583039
-    z = x - (shifted - 12583039) * 0.6931471805599453
-    series = 1 + z * (1 + z * (0.49999142 + z * (0.16666886 + z * (0.041898618 + z * 0.0083338472))))
-    return where_less(x, -60, 0, series * _low_bits_as_exponent(shifted))
+    return exp2(x * LOG2E)
 
 
 @inlined
@@ -186,8 +204,7 @@ def absolute(x: Vector) -> Vector:
 
 @inlined
 def sigmoid(x: Vector) -> Vector:
-    e = exp(0 - absolute(x))
-    return where_less(x, 0, e, 1) / (1 + e)
+    return where_less(x, -60, 0, 1 / (1 + exp2(x * -LOG2E)))
 
 
 @inlined
@@ -197,7 +214,7 @@ def silu_slope(x: Vector, its_sigmoid: Vector) -> Vector:
 
 @inlined
 def softplus(x: Vector) -> Vector:
-    e = exp(0 - absolute(x))
+    e = exp2(absolute(x) * -LOG2E)
     s = e / (2 + e)  # log(1 + e) = 2 atanh(s)
     z = s * s
     series = 2 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9 + z * (2 / 11 + z * (2 / 13))))))

@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, lru_cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -30,7 +31,18 @@ def shards(size: int, work: int, unit: int = 1) -> ndarray:
     return np.array([(i, units * i // count * unit, min(units * (i + 1) // count * unit, size)) for i in range(count)])
 
 
-def run_tasks(loop: Callable[..., None], tasks: ndarray, work: int, *arguments: Tensor | float) -> None:
+@lru_cache(maxsize=8)
+def cloud_tasks(sizes: tuple[int, ...]) -> ndarray:
+    """One task (number, start, end) for each cloud."""
+    return np.array([(i, *bounds) for i, bounds in enumerate(pairwise([0, *accumulate(sizes)]))])
+
+
+def strided(x: Tensor) -> ndarray:
+    """`x` [T, C] as an argument with adjacent channels. Its rows may lie apart, as in a slice of a wider tensor."""
+    return (x if x.stride(1) == 1 else x.contiguous()).numpy(force=True)
+
+
+def run_tasks(loop: Callable[..., None], tasks: ndarray, work: int, *arguments: Tensor | ndarray | float) -> None:
     """Call `loop(some tasks, *arguments)` in up to as many threads as torch uses. `work` counts the innermost steps."""
     arrays = [each.contiguous().numpy(force=True) if isinstance(each, Tensor) else each for each in arguments]
     threads = _threads(len(tasks), work)
