@@ -71,7 +71,7 @@ class Deformation(nn.Module):
         self.offsets = OffsetNetwork(channels, squeeze_channels) if is_used else None
 
     def forward(self, f: Tensor, geometry: Geometry) -> Deformed:
-        offsets = self.offsets(f, geometry) if self.offsets else f.new_zeros(len(f), 4)
+        offsets = self.offsets(f, geometry) if self.offsets else f.new_zeros(f.shape[0], 4)
         displacement, shift = offsets[:, :3], offsets[:, 3]
         if self.resampling:
             f = self.resampling(f, displacement, geometry)

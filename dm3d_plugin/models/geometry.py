@@ -53,7 +53,7 @@ class Geometry:
         first: int = 0,
     ) -> "Geometry":
         coord = coord.detach()
-        row = torch.arange(len(coord), device=coord.device)[:, None]
+        row = torch.arange(coord.shape[0], device=coord.device)[:, None]
         start, end = (packing.broadcast(each)[:, None] for each in (packing.starts + first, packing.offset))
         is_point, follows_point = row >= start, row > start
         slots = torch.arange(-window_radius, window_radius + 1, device=coord.device)
