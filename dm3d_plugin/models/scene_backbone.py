@@ -1,6 +1,6 @@
 """DM3D-v1m2, the backbone for whole scenes: a U of Deformable Mamba Blocks over ever coarser grids."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -24,6 +24,7 @@ from .scene_norms import choose_norms, make_norms_conditional
 from .scene_points import as_hierarchy, as_point, is_point
 
 ORDER = ("hilbert", "hilbert-trans-reversed", "z", "z-trans-reversed")
+OUTDOOR_GRID, OUTDOOR_HEIGHTS = 0.1, (1, 4, 16)
 LAYERS = {"convolution": GridConv, "neighbour": NeighbourLayer}
 
 
@@ -50,7 +51,8 @@ class SceneBackbone(nn.Module):
         layer: the local layers' kind, "convolution" or "neighbour".
         layer_neighbours: the cells that a neighbour layer reads around each.
         heights: widths of upright columns, in finest cells. Each gives the points a feature: their height above the
-            lowest point in the 3×3 columns around them.
+            lowest point in the 3×3 columns around them. "auto" is (1, 4, 16) for cells of at least 0.1 m. Finer
+            ones are for rooms, where the lowest point may be on another storey, and get none.
         num_classes: adds a linear layer that gives logits, as Pointcept's `DefaultSegmentor` expects.
         mask_token: learns features for the points that the batch's `mask` [N] hides.
         pdnorm_conditions: names of data sets. Each gets its own norms, which the batch's `condition` chooses.
@@ -76,7 +78,7 @@ class SceneBackbone(nn.Module):
         checkpointing: bool = False,
         layer: str = "convolution",
         layer_neighbours: int = 12,
-        heights: Sequence[int] = (),
+        heights: Sequence[int] | str = (),
         num_classes: int = 0,
         mask_token: bool = False,
         pdnorm_conditions: Sequence[str] = (),
@@ -89,6 +91,10 @@ class SceneBackbone(nn.Module):
         if layer not in LAYERS:
             raise InputError(f"layer is {layer!r}; choose one of {', '.join(LAYERS)}.")
         self.is_pyramid = layer == "neighbour"
+        if isinstance(heights, str):
+            if heights != "auto":
+                raise InputError(f'heights is {heights!r}; give "auto" or widths, such as (1, 4, 16).')
+            heights = OUTDOOR_HEIGHTS if grid_size >= OUTDOOR_GRID else ()
         require_count("in_channels", in_channels, least=int(not (heights or self.is_pyramid)))
         if not grid_size > 0 or not 1 <= neighbours <= 27 or not 1 <= layer_neighbours <= 64:
             raise InputError("grid_size must be positive, neighbours from 1 to 27, and layer_neighbours from 1 to 64.")
@@ -204,20 +210,6 @@ class SceneBackbone(nn.Module):
         for finer in reversed(range(len(self.decoder))):
             x = self.decoder[finer](self.up[finer + 1](x, feats.pop(), levels[finer + 1]), levels[finer])
         return self.seg_head(self.up[0](x, feats.pop(), levels[0]))
-
-    def tables(self, batch: InputDict) -> dict[str, Tensor]:
-        """The tensors of `build_levels`, named `level0_owner` and so on, as an exported model takes them."""
-        coord, packing = read_coord(batch)
-        levels = enumerate(self.build_levels(coord, packing, _read_grid_coord(batch, packing)))
-        return {f"level{number}_{key}": value for number, level in levels for key, value in level.tables.items()}
-
-    def from_tables(self, feat: Tensor, tables: Mapping[str, Tensor]) -> Tensor:
-        """[N, out_channels] for one cloud, from its `feat` [N, in_channels] and its `tables`. It never sorts."""
-        levels = []
-        for prefix in (f"level{number}_" for number in range(len(self.levels))):
-            own = {key.removeprefix(prefix): value for key, value in tables.items() if key.startswith(prefix)}
-            levels.append(Level(own, Packing.uniform(1, own["coord"].shape[0], feat.device), self.window_radius))
-        return self.decode(self.encode(feat, levels), levels)
 
 
 def _read_grid_coord(batch: InputDict, packing: Packing) -> Tensor | None:

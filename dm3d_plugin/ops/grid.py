@@ -57,7 +57,7 @@ class Grid:
     @substitutable
     def nearest(self, count: int) -> Tensor:
         """[T, count] rows of the adjacent cells with the nearest places, nearest first and padded with the cell."""
-        is_empty, own = self.adjacent == len(self.keys), self.adjacent[:, 13:14]
+        is_empty, own = self.adjacent == self.keys.shape[0], self.adjacent[:, 13:14]
         rows = torch.where(is_empty, own, self.adjacent).long()
         squared = self.places[rows].sub_(self.places[:, None]).square_().sum(2)
         ranks = squared.masked_fill_(is_empty, torch.iinfo(torch.int64).max).argsort(dim=1, stable=True)
@@ -90,6 +90,7 @@ def adjacent_keys(keys: Tensor, level: int) -> Tensor:
     return (x[:, :, None, None] | (y[:, :, None] | z[:, None])[:, None]).flatten(1)
 
 
+@substitutable
 def find_keys(keys: Tensor, wanted: Tensor, is_sorted: bool = True) -> Tensor:
     """[n, k] int32: for each of `wanted` [n, k], the first row of `keys` [T] that holds it, or T if none does."""
     if use_cpu_loops(keys.new_empty(0, dtype=torch.float32)):
@@ -111,6 +112,7 @@ def _steps(level: int, device: torch.device) -> tuple[Tensor, Tensor]:
     return torch.tensor(masks, device=device)[:, None], torch.tensor(carries, device=device)
 
 
+@substitutable
 def build_grids(
     coord: Tensor,  # [N, 3], finite
     packing: Packing,

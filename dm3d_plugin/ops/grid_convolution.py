@@ -9,10 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import autocast_down, use_kernels
+from .substitution import substitutable
 
 GATHERED_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 26}
 
 
+@substitutable
 def grid_conv(x: Tensor, weight: Tensor, adjacent: Tensor) -> Tensor:
     """[T, C'] the sum over k of x[adjacent[:, k]] @ weight[k], for `x` [T, C] and `weight` [27, C, C'].
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .backend import use_cpu_loops
 from .grid import CLOUD_SHIFT, FINE_BITS, Grid, adjacent_keys, find_keys
+from .substitution import substitutable
 
 REACH = 4 << FINE_BITS  # A neighbour lies less than four cells away.
 CANDIDATES = 27 * 8
@@ -15,6 +16,7 @@ ROWS_AT_ONCE = 1 << 15
 SHAPE_CHANNELS = 11
 
 
+@substitutable
 def nearest_cells(grid: Grid, count: int) -> Tensor:
     """[T, count] rows of the cells with the nearest places, nearest first and padded with the cell itself.
 
@@ -43,6 +45,7 @@ def nearest_cells_reference(rows: Tensor, parents: Tensor, places: Tensor, level
     return torch.where(ranks >> 8 < REACH**2, candidates.gather(1, columns), rows[:, None])
 
 
+@substitutable
 def member_table(grid: Grid, width: int) -> Tensor:
     """[T, width] rows of each cell's members, padded with the last. They must be a finer grid's cells."""
     bounds = torch.searchsorted(grid.owner, torch.arange(len(grid.keys) + 1, device=grid.owner.device))
@@ -56,7 +59,7 @@ def neighbourhood_shapes(grid: Grid, neighbours: Tensor) -> Tensor:
     on a line. No linear layer could make them from the covariance.
     """
     columns = neighbours.T.flatten()
-    x, y, z = (axis.index_select(0, columns).view(-1, len(axis)) - axis for axis in grid.coord.T.contiguous())
+    x, y, z = (axis.index_select(0, columns).view(neighbours.shape[1], -1) - axis for axis in grid.coord.T.contiguous())
     means = [axis.mean(0) for axis in (x, y, z)]
     x, y, z = x - means[0], y - means[1], z - means[2]
     xx, yy, zz, xy, xz, yz = ((a * b).mean(0) for a, b in ((x, x), (y, y), (z, z), (x, y), (x, z), (y, z)))
@@ -73,11 +76,11 @@ def local_heights(grids: Sequence[Grid], widths: Sequence[int]) -> Tensor:
     The heights and the columns' `widths`, which are ascending powers of two, are in finest cells.
     """
     z = grids[0].coord[:, 2].index_select(0, grids[0].owner) + grids[0].member_vectors[:, 2]
-    lowest, owner, heights, finer = z, torch.arange(len(z), device=z.device), [], 0
+    lowest, owner, heights, finer = z, torch.arange(z.shape[0], device=z.device), [], 0
     for width in widths:
         while finer < len(grids) and 1 << grids[finer].level <= width:  # the coarsest grid whose cells fit in a column
             grid, finer = grids[finer], finer + 1
-            lowest, owner = _minima(lowest, grid.owner, len(grid.keys)), grid.owner.index_select(0, owner)
+            lowest, owner = _minima(lowest, grid.owner, grid.keys.shape[0]), grid.owner.index_select(0, owner)
         heights.append(z - _lowest_around(grid, lowest, width >> grid.level).index_select(0, owner))
     return torch.stack(heights, 1)
 
@@ -92,5 +95,5 @@ def _lowest_around(grid: Grid, lowest: Tensor, width: int) -> Tensor:
     keys = grid.keys & -(1 << CLOUD_SHIFT) | x << 24 | y
     steps = torch.arange(-1, 2, device=keys.device)
     columns = find_keys(keys, keys[:, None] + (steps[:, None] * (1 << 24) + steps).flatten(), is_sorted=False)
-    minima = _minima(lowest, columns[:, 4].long(), len(keys) + 1)
+    minima = _minima(lowest, columns[:, 4].long(), keys.shape[0] + 1)
     return minima.index_select(0, columns.flatten()).view(-1, 9).amin(1)
