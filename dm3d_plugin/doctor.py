@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from . import __version__, ops
 from .benchmark.models import load_subjects
 from .benchmark.networks import Workload, training_step, usual_size
-from .data.memo import cache_root
+from .data.file_cache import cache_root
 from .models import build_model
 from .ops.backend import requested_backend, triton_obstacle
 

@@ -2,7 +2,7 @@
 _base_ = ["shapenetpart_small.py"]
 
 save_path = "exp/custom_segmentation"
-task = "semantic_segmentation"
+task = "object_segmentation"
 epoch = 100
 eval_interval = 10
 batch_size_val = 4

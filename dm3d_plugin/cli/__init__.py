@@ -4,6 +4,7 @@ Those modules import torch only inside `run`, so that help and mistakes in the a
 """
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -32,6 +33,9 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return the exit status. What users can mend is reported in one message."""
     arguments = build_parser().parse_args(argv)
+    for stream in sys.stdout, sys.stderr:  # A file's name may be in another encoding than the terminal's.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     advice = " The last checkpoint is intact: continue with --resume." if "resume" in arguments else ""
     try:

@@ -9,7 +9,7 @@ from itertools import product
 from ..errors import InputError
 from ..training.log import open_log
 from .arguments import add_config, config_from, user_path
-from .sweeps import add_sweep, run_sweeps
+from .many_runs import add_sweep, run_sweeps
 
 SET_BY_FLAGS = (".way", ".shot", ".fold", ".num_classes")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from .arguments import CONFIG_HELP, add_overrides, config_from, user_path
-from .sweeps import add_sweep, run_sweeps
+from .many_runs import add_sweep, run_sweeps
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

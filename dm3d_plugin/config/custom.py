@@ -1,141 +1,234 @@
-"""Completes a config that has a `folder` section from the user's files, and from the weights to start from."""
+"""Builds the config for a user's folder: from a scan of its files to train, and from the weights' card to test."""
 
-import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from ..building import choose, require_count
-from ..data.augment import VECTOR_KEYS
-from ..data.readers import READERS, reader_config
-from ..data.readers.splits import Listing
-from ..data.readers.survey import Survey, survey
-from ..data.samples import AXES, FEATURES
+import numpy as np
+
+from ..building import require_count
+from ..data.batch import feature_width
+from ..data.files.measured import NOISE_CODES
+from ..data.fingerprints import Fingerprint, KnownFiles
+from ..data.readers import open_reader
+from ..data.readers.scanning import FileFacts
+from ..data.readers.splits import Entry, Listing
+from ..data.samples import AXES, FEATURES, check_up
+from ..data.scene_recipe import loop_for
 from ..data.transforms import feature_keys
 from ..errors import InputError
-from ..models.weights import ModelCard, read_card
-from ..training.folder import SPLIT_RECORD
+from ..models.card import ModelCard
+from ..models.weights import opened_type, read_card
+from ..tasks import task_of
+from . import format_1
+from .classes import OTHERS, Classes, find_classes, unknown_labels
 from .load import find_config, read_config, splits_of
+from .selection import Selection
 
-MOST_CLASSES = 1000
-SPACINGS_PER_CELL = 3
 OWN_SETTINGS = ("enc_mode", "drop_path", "checkpointing")  # of a backbone; they shape no tensor that is kept
+CROPS = ("DM3DSceneCrop", "DM3DCrop")
+WIDEST_RANGE = 32  # Files whose intensities differ by a larger factor come in different units, and share no scale.
 Settings = dict[str, Any]
 
 
-def complete(config: Settings, testing: bool = False) -> None:
-    """Replace the `folder` section by what it implies. For `testing`, the weights' own classes and inputs count."""
-    folder = _checked(config.pop("folder"))
-    by_class = config["task"] == "classification"
-    listing = Listing(Path(config["data"]["train"]["data_root"]).expanduser().resolve(), by_class)
-    weights = config["weight"] and Path(config["weight"]).expanduser()
-    card = read_card(weights) if weights else None
-    if testing and card is not None and card.class_names:
-        _take_over(config, card)
-        folder["up"] = card.up if folder["up"] in (None, "z") else folder["up"]
-    else:
-        found = None if by_class else survey(listing, folder["label"], folder["ignore"], "grid_size" in folder)
-        _set_classes(config, *_classes(listing, found, folder))
-        _set_backbone(config, folder, card, found)
-        config["new_head"] = card is None or card.class_names != config["data"]["names"]
+def complete(config: Settings, folder: Settings, flat: Settings | None, testing: bool, given: Collection[str]) -> None:
+    """Fill in the classes, the files of each split and the model's input.
 
-    held_out = _recorded_split(weights) if testing and weights else None
-    if held_out is None:
-        held_out = listing.hold_out(folder["val_fraction"], folder["split_seed"])
-    config["evaluate"] = config["evaluate"] and (listing.is_split or bool(held_out))
-    config["data"].update(up=folder["up"], description=f"your files, in {config['data']['num_classes']} classes")
-    for split in splits_of(config):
-        split["held_out"] = list(held_out)
-        if not by_class:
-            split.update(label_field=folder["label"], ignore=list(folder["ignore"]))
-        if "grid_size" in folder:
-            split["up"] = folder["up"]
-    if "grid_size" in folder and not testing:
-        _fit_epoch_to_scenes(config)
+    Args:
+        folder: the config's section of that name.
+        flat: the config as it was written, if it was completed before. It then keeps its classes and its model.
+        testing: whether the config's `weight` is to be scored, and not trained on.
+        given: the keys that the command line set.
+    """
+    weights = config.get("weight") and Path(config["weight"]).expanduser()
+    root = Path(config["data"]["test" if testing else "train"]["data_root"]).expanduser().resolve()
+    card = format_1.migrated_card(read_card(weights), weights, root, flat if testing else None) if weights else None
+    is_flat = flat is not None
+    settings = {key: value for key, value in folder.items() if value is not None}
+    if testing and card is not None and card.class_names:
+        _follow_card(config, _checked(settings), card, root, given)
+    else:
+        _learn_from(
+            config, _checked(_folder_of(config) | settings if is_flat else settings), card, root, is_flat, testing
+        )
+    config["data"]["miou_over"] = "present"
+
+
+def _folder_of(config: Settings) -> Settings:
+    """The `folder` section that a flat config has settled."""
+    split = config["data"]["train"]
+    own = {"label": split.get("label_field"), "ignore": split.get("ignore", []), "up": config["data"].get("up")}
+    return {**own, "features": split.get("features", [])}
 
 
 def _checked(folder: Settings) -> Settings:
-    """With a lone value, as in `folder.features=color`, made a list."""
-    for key in ("features", "ignore"):
-        if isinstance(folder.get(key), str | int):
+    """With every key, and with a lone value, as in `folder.features=color`, made a list."""
+    folder = {"val_fraction": 0.2, "split_seed": 0, "ignore": [], "val": []} | folder
+    folder = dict.fromkeys(("label", "features", "up", "size", "points", "grid_size")) | folder
+    for key in ("features", "ignore", "val"):
+        if isinstance(folder[key], str | int):
             folder[key] = [folder[key]]
+    folder["val"] = list(map(str, folder["val"]))
     if unknown := [key for key in folder["features"] or () if key not in FEATURES]:
         raise InputError(f"folder.features may list {', '.join(FEATURES)}, but not {unknown[0]!r}.")
     if folder["up"] not in (*AXES, None):
         raise InputError(f"folder.up is x, y or z, not {folder['up']!r}.")
     if not (isinstance(folder["val_fraction"], int | float) and 0 <= folder["val_fraction"] < 1):
         raise InputError(f"folder.val_fraction must be at least 0 and below 1, not {folder['val_fraction']!r}.")
-    if not isinstance(folder.get("names") or {}, dict):
-        raise InputError("""folder.names gives a name to each label, as in folder.names="{2: 'ground', 6: 'roof'}".""")
-    if folder.get("points") is not None:
+    try:
+        folder["names"] = {int(code): str(name) for code, name in folder.get("names", {}).items()}
+    except (AttributeError, ValueError):
+        raise InputError("""folder.names names each number, as in folder.names="{2: 'ground', 6: 'roof'}".""") from None
+    if not isinstance(folder.setdefault("codes", {}), dict):
+        raise InputError("""folder.codes gives a merged class its number, as in folder.codes="{'vegetation': 4}".""")
+    if folder["points"] is not None:
         require_count("folder.points", folder["points"])
-    if folder.get("grid_size") is not None and not (
-        isinstance(folder["grid_size"], int | float) and folder["grid_size"] > 0
-    ):
-        raise InputError(f"folder.grid_size must be a positive number, not {folder['grid_size']!r}.")
+    size = folder["grid_size"]
+    if size is not None and not (isinstance(size, int | float) and size > 0):
+        raise InputError(f"folder.grid_size must be a positive number, not {size!r}.")
     return folder
 
 
-def _recorded_split(weights: Path) -> list[str] | None:
-    record = (weights.parent.parent if weights.match("model/*.pth") else weights.parent) / SPLIT_RECORD
-    if not record.is_file():
-        return None
-    try:
-        return list(json.loads(record.read_bytes())["held_out"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{record} should list the files that training left out, but it is damaged.") from error
+def _follow_card(config: Settings, folder: Settings, card: ModelCard, root: Path, given: Collection[str]) -> None:
+    """The card decides. The user may only say how these files differ: their label field, ignored labels and up axis."""
+    task, own = task_of(config), config["model"]
+    if opened_type(card.model) != own["type"]:
+        raise InputError(f"{config['weight']} holds a {card.model['type']}, not a {own['type']}.")
+    config["model"] = {**card.model, "type": own["type"], "criteria": own.get("criteria")}
+    scenes = task.domain == "scenes"
+    is_default = folder["up"] is None or (scenes and folder["up"] == "z" and "folder.up" not in given)
+    up = card.up if is_default else check_up(folder["up"], card.up)
+    ignore = list(dict.fromkeys([*card.ignored_labels, *folder["ignore"]]))
+    classes = Classes(card.class_names, card.class_labels, card.merged_labels, ignore)
+    field = card.label_field if folder["label"] is None else folder["label"]
+    selection = Selection(Listing(root, task.labels_clouds, card.class_names), scenes, field, ignore)
+    features = _features_of(card)
+    for split in splits_of(config):
+        split.update(transform=card.preprocessing, features=features, feature_scales=card.feature_scales, up=up)
+        split.update({"grid_size": card.grid_size, "unit": card.unit} if scenes else {"model_up": card.up})
+    trained = KnownFiles(list(map(Fingerprint.decode, card.training_files or ())), "color" in features)
+    _select_for_test(config, folder, selection, classes, trained, up)
+    config["data"]["up"] = card.up
+    if card.training_files is None:
+        config["data"]["test"]["coverage"]["note"] = "The weights do not record their training files."
 
 
-def _classes(listing: Listing, found: Survey | None, folder: Settings) -> tuple[list[str], list[int]]:
-    """The names of the classes, and their numbers in the files if they have any."""
-    labels: list[Any] = found.labels if found else sorted({entry.group or "" for entry in listing.entries})
-    if not 2 <= len(labels) <= MOST_CLASSES:
-        listed = ", ".join(map(str, labels[:5])) + (", ..." if len(labels) > 5 else "")
-        advice = "Name the field of labels with --options folder.label=NAME" if found else "Give each class a folder"
-        raise InputError(
-            f"Training needs 2 to {MOST_CLASSES} classes, but {listing.root} has {len(labels)} ({listed}). {advice}."
+def _select_for_test(
+    config: Settings, folder: Settings, selection: Selection, classes: Classes, trained: KnownFiles, up: str | None
+) -> None:
+    """The folder's test files, or else its validation files, or else all; without those that training saw."""
+    listing, split = selection.listing, config["data"]["test"]
+    if split["split"] == "train":  # asked for by name
+        considered = listing.within("train") or listing.entries
+        scored = selection.labelled(considered)
+        if not listing.within("train") and trained.fingerprints:
+            scored = [entry for entry in scored if trained.copies(selection.facts[entry].fingerprint)]
+    else:
+        considered, scored = [], []
+        for entries in (
+            selection.named(folder["val"]),
+            listing.within(split["split"]),
+            listing.within("val"),
+            listing.within("test"),
+            listing.entries,
+        ):
+            considered += entries
+            if scored := selection.labelled(entries, may_be_blank=entries is not listing.entries):
+                break
+        scored = selection.unseen(scored, trained, up)
+    if not scored:
+        raise selection.explain_none(
+            [each for each in dict.fromkeys(considered) if each in selection.left_out], "score"
         )
-    if found is None:
-        trained = {entry.group for entry in listing.select("train", ())}
-        if untrained := [name for name in labels if name not in trained]:
-            raise InputError(f"{listing.root} has no training files of the class {untrained[0]!r}.")
-    given = folder.get("names") or {}
-    if isinstance(labels[0], str):
-        if given:
-            raise InputError("folder.names cannot apply, since the files' labels are names already.")
-        return labels, []
-    return [str(given.get(label, given.get(str(label), label))) for label in labels], labels
+    noise = [
+        code for code in NOISE_CODES if selection.scenes and all(selection.facts[entry].is_las for entry in scored)
+    ]
+    unknown = [] if listing.by_class else unknown_labels(selection, scored, classes)
+    classes.ignore += [label for label in unknown if OTHERS in classes.ignore or label in noise]
+    _set_classes(config, classes, selection)
+    split.update(selection.settings(scored, considered))
 
 
-def _set_classes(config: Settings, names: list[str], labels: list[int]) -> None:
-    config["data"].update(names=names, num_classes=len(names))
-    config["model"].get("head", config["model"])["num_classes"] = len(names)
+def _learn_from(
+    config: Settings, folder: Settings, card: ModelCard | None, root: Path, is_flat: bool, testing: bool
+) -> None:
+    task, data = task_of(config), config["data"]
+    scenes = task.domain == "scenes"
+    listing = Listing(root, task.labels_clouds, data["names"] if is_flat else ())
+    selection = Selection(listing, scenes, folder["label"], folder["ignore"])
+    named = selection.named(folder["val"])
+    given = {"val": named or listing.within("val"), "test": listing.within("test")}
+    evaluated = {*named, *listing.within("val"), *given["test"]}
+    candidates = [entry for entry in listing.entries if testing or entry not in evaluated]
+    if folder["label"] is None and not listing.by_class:
+        selection.choose_field(candidates)
+    if not (pool := selection.labelled(candidates)):
+        raise selection.explain_none(candidates, "score" if testing else "train on")
+
+    if is_flat:
+        train = data["train"]
+        classes = Classes(data["names"], train.get("labels", []), train.get("merged", []), list(folder["ignore"]))
+    else:
+        classes = find_classes(selection, pool, folder)
+        _set_model(config, folder, card, [selection.facts[entry] for entry in pool])
+        config["new_head"] = card is None or (card.class_names, card.class_labels or classes.labels) != (
+            classes.names,
+            classes.labels,
+        )
+    data["up"] = folder["up"]
+    by_color = "color" in data["train"].get("features", ())
+    earlier = list(map(Fingerprint.decode, card and card.training_files or ()))
+    if testing:  # weights that name no classes
+        _select_for_test(config, folder, selection, classes, KnownFiles(earlier, by_color), folder["up"])
+        return
+
+    scored = {name: selection.labelled(entries, may_be_blank=True) for name, entries in given.items()}
+    drawn: list[Entry] = []
+    if not any(scored.values()):
+        recorded = set(data["train"].get("held_out") or ())  # by a flat config
+        drawn = [entry for entry in pool if entry.name in recorded]
+        if len(drawn) < len(recorded) or not (is_flat and "held_out" in data["train"]):
+            drawn = selection.draw(pool, folder["val_fraction"], folder["split_seed"], KnownFiles(earlier, by_color))
+        scored["val"] = drawn
+    held_out = set(drawn)
+    training = [entry for entry in pool if entry not in held_out]
+    trained = KnownFiles(earlier + selection.fingerprints(training), by_color)
+    scored = {name: selection.unseen(entries, trained, folder["up"]) for name, entries in scored.items()}
+    if unknown := unknown_labels(selection, scored["val"] + scored["test"], classes):
+        if listing.by_class:
+            raise InputError(f"{root} has no training files of the class {unknown[0]!r}.")
+        classes.ignore += unknown
+    _set_classes(config, classes, selection)
+
+    chosen = {"train": training, "val": scored["val"] or scored["test"], "test": scored["test"] or scored["val"]}
     for split in splits_of(config):
-        split["class_names"] = list(names)
-    if labels:
-        for section in (config["data"], *splits_of(config)):
-            section["labels"] = list(labels)
+        considered = candidates if split["split"] == "train" else [*evaluated, *drawn]
+        split.pop("held_out", None)
+        split.update(selection.settings(chosen[split["split"]], considered))
+    data["train"]["held_out"] = [entry.name for entry in drawn]
+    config["evaluate"] = config["evaluate"] and bool(chosen["val"])
 
 
-def _take_over(config: Settings, card: ModelCard) -> None:
-    if card.model["type"].replace("DefaultSegmentorV2", "DM3DSegmentor") != config["model"]["type"]:
-        raise InputError(f"{config['weight']} holds a {card.model['type']}, not a {config['model']['type']}.")
-    config["model"] = {**card.model, "type": config["model"]["type"], "criteria": config["model"]["criteria"]}
-    _set_classes(config, card.class_names, card.class_labels)
+def _set_classes(config: Settings, classes: Classes, selection: Selection) -> None:
+    count = len(classes.names)
+    config["data"].update(names=classes.names, num_classes=count, description=f"your files, in {count} classes")
+    config["model"].get("head", config["model"])["num_classes"] = count
+    if classes.labels:
+        config["data"]["labels"] = list(classes.labels)
     for split in splits_of(config):
-        split.update(transform=card.preprocessing, features=_features_of(card))
-        if "grid_size" in split:
-            split["grid_size"] = next(
-                (s["grid_size"] for s in card.preprocessing if "grid_size" in s), split["grid_size"]
-            )
+        split["class_names"] = list(classes.names)
+        if not selection.listing.by_class:
+            split.update(label_field=selection.field, labels=list(classes.labels), ignore=list(classes.ignore))
+            split["merged"] = list(classes.merged)
 
 
 def _features_of(card: ModelCard) -> list[str]:
     return [key for key in feature_keys(card.preprocessing) if key in FEATURES]
 
 
-def _set_backbone(config: Settings, folder: Settings, card: ModelCard | None, found: Survey | None) -> None:
-    """Its sizes are those of `folder.size`, or else the weights', or else the config's own. Its input follows."""
-    own = config["model"]["backbone"]
+def _set_model(config: Settings, folder: Settings, card: ModelCard | None, facts: list[FileFacts]) -> None:
+    """The backbone's sizes are those of `folder.size`, or else the weights', or else the config's own."""
+    own, task = config["model"]["backbone"], task_of(config)
     model = ModelCard.from_config(read_config(find_config(folder["size"]))) if folder["size"] else card
     if model is not None:
         theirs = model.model.get("backbone", {})
@@ -145,16 +238,29 @@ def _set_backbone(config: Settings, folder: Settings, card: ModelCard | None, fo
                 f"{own['type']}. Objects and scenes have different backbones."
             )
         inherited = {key: value for key, value in theirs.items() if key not in (*OWN_SETTINGS, "num_categories")}
-        if config["task"] == "classification":
+        if task.labels_clouds:
             inherited.pop("decoder", None)
         kept = {key: value for key, value in own.items() if key in (*OWN_SETTINGS, "decoder", "num_points")}
         config["model"]["backbone"] = kept | inherited
-    if "grid_size" in folder and found is not None:
-        _set_scene_input(config, folder, model, card, found)
+    if task.domain == "scenes":
+        _set_scene_input(config, folder, model, card, facts)
     else:
         features = _features_of(card) if card and folder["features"] is None else folder["features"] or []
         points = folder["points"] or (_points_of(model) if model else None) or own["num_points"]
-        _set_object_input(config, points, own["num_points"], features)
+        for step in _steps(config, "DM3DResample", "DM3DFarthestPoints"):  # written for the config's own count
+            step["count"] = step["count"] * points // own["num_points"]
+        config["model"]["backbone"].update(num_points=points, in_channels=3 + _set_features(config, features))
+    for split in splits_of(config):
+        split["feature_scales"] = _scales(facts, card) if "strength" in split["features"] else {}
+
+
+def _scales(facts: list[FileFacts], card: ModelCard | None) -> dict[str, float]:
+    """One full scale for the intensities of all files: 1, or a power of two less one. The weights' own if it fits."""
+    tops = [each.top_strength for each in facts if each.top_strength]
+    if not tops or max(tops) > WIDEST_RANGE * min(tops):
+        return {}
+    scale, earlier = 2 ** max(1, int(np.ceil(max(tops))).bit_length()) - 1, card and card.feature_scales.get("strength")
+    return {"strength": earlier if earlier and scale <= earlier < WIDEST_RANGE * scale else scale}
 
 
 def _points_of(card: ModelCard) -> int | None:
@@ -162,57 +268,62 @@ def _points_of(card: ModelCard) -> int | None:
     return card.model["backbone"].get("num_points") or next(counts, None)
 
 
-def _steps(config: Settings, kind: str) -> list[Settings]:
-    """The augmentations and transforms of one type."""
+def _steps(config: Settings, *kinds: str) -> list[Settings]:
+    """The augmentations and transforms of these types."""
     lists = [config["augment"], *(split["transform"] for split in splits_of(config))]
-    return [step for steps in lists for step in steps if step["type"] == kind]
+    return [step for steps in lists for step in steps if step["type"] in kinds]
 
 
 def _set_features(config: Settings, feat_keys: list[str]) -> int:
     """Returns the width of `feat`."""
     for split in splits_of(config):
         split["features"] = [key for key in feat_keys if key in FEATURES]
-    for step in _steps(config, "DM3DCollect") if feat_keys else ():
-        step["feat_keys"] = list(feat_keys)
-    return sum(3 if key in VECTOR_KEYS else 1 for key in feat_keys)
-
-
-def _set_object_input(config: Settings, points: int, before: int, features: list[str]) -> None:
-    """The config's counts of points were written for samples of `before`."""
-    backbone = config["model"]["backbone"]
-    backbone["num_points"] = points
-    for step in _steps(config, "DM3DResample") + _steps(config, "DM3DFarthestPoints"):
-        step["count"] = step["count"] * points // before
-    backbone["in_channels"] = 3 + _set_features(config, features)
+    for step in _steps(config, "DM3DCollect"):
+        step.pop("feat_keys", None)
+        step.update({"feat_keys": list(feat_keys)} if feat_keys else {})
+    return sum(map(feature_width, feat_keys))
 
 
 def _set_scene_input(
-    config: Settings, folder: Settings, model: ModelCard | None, card: ModelCard | None, found: Survey
+    config: Settings, folder: Settings, model: ModelCard | None, card: ModelCard | None, facts: list[FileFacts]
 ) -> None:
     """The features and the grid are the user's, or else the weights', or else what suits the files."""
-    backbone, sampling = config["model"]["backbone"], _steps(config, "DM3DGridSample")[0]
-    steps = model.preprocessing if model else ()
-    sampling = next((step for step in steps if step["type"] == "DM3DGridSample"), sampling)
-    suitable = max(backbone["grid_size"], float(f"{SPACINGS_PER_CELL * found.spacing:.1g}"))
+    backbone, steps = config["model"]["backbone"], config["data"]["train"]["transform"]
+    theirs = model.preprocessing if model and model.preprocessing else steps
+    sampling = next(step for step in (*theirs, *steps) if step["type"] == "DM3DGridSample")
+    suitable = float(f"{np.median([each.grid_size for each in facts]):.2g}")
     grid_size = folder["grid_size"] or (backbone["grid_size"] if card else suitable)
-    sampled_size = round(sampling["grid_size"] * grid_size / backbone["grid_size"], 9)
+    sampled_size = float(f"{sampling['grid_size'] * grid_size / backbone['grid_size']:.9g}")
     backbone["grid_size"] = grid_size
     for section in (*_steps(config, "DM3DGridSample"), *splits_of(config)):
         section["grid_size"] = sampled_size
+
     if folder["features"] is None and card is not None and card.preprocessing:
         feat_keys = list(feature_keys(card.preprocessing))
     else:
-        features = (
-            [key for key in found.features if key == "color"] if folder["features"] is None else folder["features"]
-        )
-        feat_keys = [*features, "height"]
+        features = _usual_features(facts) if folder["features"] is None else folder["features"]
+        feat_keys = [*features, *(key for key in feature_keys(theirs) if key not in FEATURES)]
+    if not (feat_keys or backbone.get("heights")):
+        feat_keys = ["height"]
     backbone["in_channels"] = _set_features(config, feat_keys)
+    for split in splits_of(config):
+        split.update(up=folder["up"], unit="metre")
+        if "height" in feat_keys and all(step["type"] != "DM3DHeight" for step in split["transform"]):
+            split["transform"].insert(1, {"type": "DM3DHeight"})
 
 
-def _fit_epoch_to_scenes(config: Settings) -> None:
-    """A step sees one crop of a tile. Draw each tile so often that an epoch sees about as many points as there are."""
-    train, crops = config["data"]["train"], _steps(config, "DM3DCrop")
-    tiles = choose(READERS, reader_config(train), "data set").tiles
-    if crops:
-        loop = max(1, round(sum(cells for *_, cells in tiles) / len(tiles) / crops[0]["count"]))
-        train["loop"] = loop + (loop == config["epoch"] > 1)  # `settle` would take that value for Pointcept's own.
+def _usual_features(facts: list[FileFacts]) -> list[str]:
+    """Colour, and intensity where it is a fraction. Raw counts differ too much between sensors and flights."""
+    has = {
+        "color": all(each.is_colorful for each in facts),
+        "strength": all(each.top_strength and each.top_strength <= 1 and not each.is_las for each in facts),
+    }
+    return [key for key, present in has.items() if present]
+
+
+def fit_epoch_to_scenes(config: Settings) -> None:
+    """A step sees one crop of a tile, so an epoch draws each tile several times."""
+    train, crops = config["data"]["train"], _steps(config, *CROPS)
+    if crops and "loop" not in train:
+        train["loop"] = loop_for([cells for *_, cells in open_reader(train).tiles], crops[0]["count"])
+    config["data"]["loop"] = train.get("loop", 1)  # Pointcept's launcher overwrites the split's.

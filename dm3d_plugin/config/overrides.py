@@ -3,6 +3,7 @@
 import ast
 import difflib
 from collections.abc import Iterable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,12 @@ from ..errors import InputError
 from .load import Config, configs_folder, find_config, has_dm3d_trainer, read_config, splits_of
 
 WORDS = {"true": True, "false": False, "none": None}
+# The readers of users' folders, and the keys of the `folder` section that a config for each may leave out.
+OWN_READERS = {
+    "DM3DClassFoldersDataset": ("val",),
+    "DM3DLabelledObjectsDataset": ("val", "codes"),
+    "DM3DLabelledScenesDataset": ("val", "codes"),
+}
 
 
 def load_config(name: str | Path, options: Mapping[str, Any] | None = None, testing: bool = False) -> Config:
@@ -22,17 +29,53 @@ def load_config(name: str | Path, options: Mapping[str, Any] | None = None, test
         if not isinstance(config.get(key), dict):
             raise InputError(f"{name} is not a complete config: it has no `{key}`.")
     spread_data_root(config)
-    for key, value in (options or {}).items():
-        _apply(config, key, value)
-    if "folder" in config and config["data"]["train"]["data_root"] is not None:
-        from .custom import complete  # It needs torch.
-
-        complete(config, testing)
-        for key, value in (options or {}).items():  # What was asked for wins over what was found.
-            if key.startswith(("model.", "data.", "augment")):
-                _apply(config, key, value)
-    _fit_eval_epoch(config, asked="eval_epoch" in (options or {}))
+    options = dict(options or {})
+    if config["data"].get("train", {}).get("type") in OWN_READERS:
+        _build_for_folder(config, options, testing)
+    else:
+        _apply_all(config, options)
+    _fit_eval_epoch(config, asked="eval_epoch" in options)
     return Config(config)
+
+
+def _build_for_folder(config: dict[str, Any], options: dict[str, Any], testing: bool) -> None:
+    """The options that say what to build come first, and those for the built model and data last. Each applies once."""
+    is_flat = "folder" not in config
+    flat = deepcopy(config) if is_flat else None
+    if not is_flat or testing:
+        offered = OWN_READERS[config["data"]["train"]["type"]] + ("label", "ignore", "up") * is_flat
+        config["folder"] = dict.fromkeys(offered) | config.get("folder", {})
+    late = {
+        key: value
+        for key, value in options.items()
+        if key.startswith(("model.", "data.", "augment")) and not key.endswith((".split", ".data_root"))
+    }
+    _apply_all(config, {key: value for key, value in options.items() if key not in late})
+    is_settled = is_flat and not testing and (config["resume"] or not {"data_root", "weight"} & options.keys())
+    if is_settled or config["data"]["train"]["data_root"] is None:
+        return _apply_all(config, late)
+    from ..data.readers import open_reader  # These need torch.
+    from . import custom, format_1
+
+    folder, root = config.pop("folder", {}), config["data"]["train"]["data_root"]
+    checkpoint = Path(config["save_path"]).expanduser() / "model" / "model_last.pth"
+    if config["resume"] and (recipe := format_1.recipe_in(checkpoint)):  # It goes on as it began.
+        config.update(recipe, weight_averaging=0, class_balance=0)
+        for split in splits_of(config):
+            split["data_root"] = root
+        config["evaluate"] = config["evaluate"] and bool(open_reader(config["data"]["val"]).names)
+        return _apply_all(config, {key: value for key, value in options.items() if not key.startswith("folder.")})
+    if "grid_size" in folder:
+        folder["grid_size"] = folder["grid_size"] or late.get("model.backbone.grid_size")
+    custom.complete(config, folder, flat, testing, options.keys())
+    _apply_all(config, late)
+    if not testing and "grid_size" in folder:
+        custom.fit_epoch_to_scenes(config)
+
+
+def _apply_all(config: dict[str, Any], options: Mapping[str, Any]) -> None:
+    for key, value in options.items():
+        _apply(config, key, value)
 
 
 def parse_options(pairs: Iterable[str]) -> dict[str, Any]:
@@ -116,7 +159,7 @@ def _index(node: Any, part: str, config: dict[str, Any], key: str) -> str | int:
 
 
 def _runtime_keys() -> set[str]:
-    return {*read_config(configs_folder() / "_base_" / "dm3d_runtime.py"), "task"}
+    return {*read_config(configs_folder() / "_base_" / "dm3d_runtime.py"), "task", "provenance"}
 
 
 def _unknown(config: dict[str, Any], key: str) -> InputError:
@@ -152,5 +195,6 @@ def settle(config: dict[str, Any]) -> Config:
     spread_data_root(config)
     if config["eval_epoch"] > 1 or config["data"]["train"].get("loop") == config["epoch"]:
         config["data"]["train"].pop("loop", None)  # set by that launcher, to fold several epochs into one
+        config["data"]["train"].update({"loop": config["data"]["loop"]} if "loop" in config["data"] else {})
     _fit_eval_epoch(config, asked=False)
     return Config(config)

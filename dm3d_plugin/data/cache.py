@@ -19,7 +19,7 @@ from rich.progress import track
 
 from ..errors import InputError
 from .batch import POINT_KEYS, Sample
-from .memo import FORMAT, cache_root, digest, version_of
+from .file_cache import FORMAT, cache_root, digest, version_of
 from .readers.base import Reader
 from .transforms import Configs, preprocess
 
@@ -84,10 +84,9 @@ class CachedClouds:
 
 
 def _stamp(path: Path, reader: Reader) -> tuple[str, int, int, int]:
-    try:
-        return path.name, *version_of(path)
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing, but {reader} lists it.") from None
+    if not path.exists():
+        raise InputError(f"{path} is missing, but {reader} lists it.")
+    return path.name, *version_of(path)
 
 
 def _read_checked(reader: Reader, index: int) -> Sample:

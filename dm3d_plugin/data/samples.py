@@ -105,6 +105,18 @@ def as_sample(points: files.Cloud, keys: Sequence[str], scales: Mapping[str, flo
     return {"coord": points.coord, **{key: values for key, values in found.items() if values is not None}}
 
 
+def check_up(up: str | None, model_up: str | None) -> str | None:
+    """Return `up`, if files with that up axis can be rotated to the model's."""
+    if up is not None and up not in AXES:
+        raise InputError(f"The up axis is x, y or z, not {up!r}.")
+    if up is not None and model_up is None:
+        raise InputError(
+            "These weights do not record which axis was up in their training files, so nothing can be rotated to match."
+            " Leave the up axis out and give files that stand as those did, or train with --options folder.up=AXIS."
+        )
+    return up
+
+
 def rotate_up(vectors: np.ndarray, up: str | None, new_up: str | None) -> np.ndarray:
     """[N, 3] after the quarter turn that takes the axis `up` to `new_up`. It neither mirrors nor rounds."""
     if up is None or new_up is None or up == new_up:

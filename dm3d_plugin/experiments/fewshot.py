@@ -3,10 +3,9 @@
 import statistics
 from pathlib import Path
 
-from ..building import choose
 from ..config.load import Config, splits_of
-from ..data.readers import READERS, reader_config
-from ..data.readers.fewshot import Fold
+from ..data.readers import open_reader
+from ..data.readers.folds import Fold
 from ..errors import InputError
 from ..evaluation.metrics import Results
 from ..evaluation.report import write_metrics
@@ -30,7 +29,7 @@ class Setting(Sweep):
         config = Config(sweep.to_dict())
         for split in splits_of(config):
             split.update(way=self.way, shot=self.shot, fold=fold)
-        train, test = (choose(READERS, reader_config(config.data[key]), "data set") for key in ("train", "val"))
+        train, test = (open_reader(config.data[key]) for key in ("train", "val"))
         assert isinstance(train, Fold) and isinstance(test, Fold)
         if train.classes != test.classes:
             raise InputError(f"{train.files()[0]} trains on {train.classes}, but tests on {test.classes}.")

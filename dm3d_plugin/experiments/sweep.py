@@ -4,10 +4,12 @@ import json
 from pathlib import Path
 
 from ..atomic import atomic_path
+from ..config.format_1 import data_root_of
 from ..config.load import Config
+from ..data.file_cache import content_digest
 from ..errors import InputError
 from ..evaluation.metrics import Results
-from ..training.checkpoint import recipe_of
+from ..training.checkpoint import DATA, WEIGHTS, describe_changes, recipe_of
 from ..training.folder import RunFolder
 
 
@@ -23,16 +25,23 @@ class Sweep:
     def check_earlier_runs(self) -> None:
         """Runs that were trained in another way must not enter the mean."""
         if any(self.path.glob(f"{self.repeat}*/metrics.json")):
-            then, now = json.loads((self.path / "recipe.json").read_text()), self._recipe()
-            if changed := [key for key in {**then, **now} if then.get(key) != now.get(key)]:
+            then = json.loads((self.path / "recipe.json").read_text())
+            if changes := describe_changes(then, self._recipe()) or self._changed_folder(then):
                 raise InputError(
-                    f"{self.path} holds {self.repeat}s that were trained with {changed[0]}="
-                    f"{then.get(changed[0], 'unset')} (now {now.get(changed[0], 'unset')}). Repeat their options, "
+                    f"{self.path} holds {self.repeat}s that were trained with {changes}. Repeat their options, "
                     "name another --out, or replace them with --overwrite."
                 )
 
+    def _changed_folder(self, then: dict[str, str]) -> str:
+        """A sweep of format 1 has no digest of its data, so its runs must name the same folder."""
+        now = self.configs[0].data.train.get("data_root")
+        roots = {data_root_of(run.parent) for run in self.path.glob(f"{self.repeat}*/metrics.json")} - {None}
+        return "other data" if DATA not in then and now and roots - {Path(now).expanduser().resolve()} else ""
+
     def _recipe(self) -> dict[str, str]:
         recipe = {**recipe_of(self.configs[0]), "weight": json.dumps(self.weight)}
+        if self.weight is not None:
+            recipe[WEIGHTS] = content_digest([Path(self.weight)])
         return {key: value for key, value in recipe.items() if key != self.repeat}
 
     def clear(self) -> None:

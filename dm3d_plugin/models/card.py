@@ -40,7 +40,7 @@ class ModelCard:
     unit: str | None = None  # "metre" if files that declare their unit are converted; None takes them as they are
     feature_scales: dict[str, float] = field(default_factory=dict)  # the value in the files that the model sees as 1
     training_files: list[str] | None = field(default=None, repr=False)  # see data/fingerprints.py; None if unknown
-    provenance: dict[str, Any] = field(default_factory=dict)  # command, version, commit, data, scores, terms
+    provenance: dict[str, Any] = field(default_factory=dict)  # version, data, epoch, scores; a config adds more
 
     def __post_init__(self) -> None:
         self.task = self.task or task_of(self.model).name

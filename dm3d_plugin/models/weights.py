@@ -145,6 +145,13 @@ def read_card(path: str | Path) -> ModelCard | None:
         return ModelCard({"backbone": {"type": "DM3D-v1m1"}})
 
 
+def opened_type(model: Spec) -> str | None:
+    """Our segmentor in place of Pointcept's: it has their arguments and keys, and needs no Pointcept."""
+    kind, backbone = model.get("type"), model.get("backbone", {}).get("type")
+    is_same = kind == "DefaultSegmentorV2" or (kind, backbone) == ("DefaultSegmentor", "DM3D-v1m2")
+    return "DM3DSegmentor" if is_same else kind
+
+
 def load(
     path: str | Path, device: str | torch.device = "cpu", config: Spec | None = None, **backbone: Any
 ) -> nn.Module:
@@ -173,9 +180,7 @@ def load(
     described_model = {key: value for key, value in card.model.items() if key != "criteria"}
     if config is None and (unvetted := next(unvetted_types(described_model), None)):
         raise InputError(f"{path} asks for the model {unvetted!r}, which could run code. To allow it, give a config.")
-    if described_model.get("type") == "DefaultSegmentorV2":  # ours has its arguments and keys, and needs no Pointcept
-        described_model["type"] = "DM3DSegmentor"
-    model = build_model(described_model)
+    model = build_model({**described_model, "type": opened_type(described_model)})
     _fill(model, state, path, partial=False)
     model.card = card
     return model.to(device).eval()

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data import batch, files
+from ..data import batch, files, samples
 from ..data.batch import Batch, to_device
-from ..data.samples import AXES, as_sample, feature_scales, object_points, rotate_sample_up
+from ..data.samples import as_sample, feature_scales, object_points, rotate_sample_up
 from ..data.transforms import Configs, feature_keys, prepare_batch, split_cacheable
 from ..errors import InputError
 from ..models.weights import ModelCard
@@ -54,13 +54,7 @@ def open_cloud(source: Source) -> files.Cloud:
 
 
 def check_up(card: ModelCard, up: str | None) -> None:
-    if up is not None and up not in AXES:
-        raise InputError(f"The up axis is x, y or z, not {up!r}.")
-    if up is not None and card.up is None:
-        raise InputError(
-            "These weights do not record which axis was up in their training files, so nothing can be turned to match. "
-            "Leave the up axis out and give files that stand as those did, or train with --options folder.up=AXIS."
-        )
+    samples.check_up(up, card.up)
 
 
 def preprocessing_of(model: nn.Module) -> Configs:
@@ -111,11 +105,11 @@ def upright_sample(
     return rotate_sample_up(sample, up or card.up, card.up if card.is_for_objects else "z")
 
 
-def object_batch(model: nn.Module, samples: Sequence[batch.Sample]) -> tuple[Batch, list[np.ndarray]]:
+def object_batch(model: nn.Module, objects: Sequence[batch.Sample]) -> tuple[Batch, list[np.ndarray]]:
     """A batch on the model's device, and for each of its clouds the rows of the sample that it holds."""
     device = device_of(model)
     # The rows ride along as labels, which every transform keeps beside their points.
-    clouds = [{**sample, "segment": np.arange(len(sample["coord"]))} for sample in samples]
+    clouds = [{**sample, "segment": np.arange(len(sample["coord"]))} for sample in objects]
     joined = prepare_batch(clouds, object_steps(model), device)
     rows = np.split(joined.pop("segment").numpy(), joined["offset"][:-1].numpy())
     return to_device(joined, device), rows

@@ -20,7 +20,7 @@ def open_log(path: Path | None = None, append: bool = False, quiet: bool = False
     handlers: list[logging.Handler] = [logging.StreamHandler(sys.stdout)]
     if path is not None:
         path.parent.mkdir(parents=True, exist_ok=True)
-        handlers.append(_LogFile(path, "a" if append else "w", encoding="utf-8"))
+        handlers.append(_LogFile(path, "a" if append else "w", encoding="utf-8", errors="backslashreplace"))
     for handler, date in zip(handlers, ("%H:%M:%S", "%Y-%m-%d %H:%M:%S"), strict=False):
         handler.setFormatter(logging.Formatter("[%(asctime)s] %(message)s", date))
     logger = logging.getLogger("dm3d_plugin")

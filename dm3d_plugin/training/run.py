@@ -14,14 +14,20 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
+from .. import __version__
+from ..config.format_1 import migrated_card
 from ..config.load import Config
+from ..config.overrides import OWN_READERS
 from ..data.batch import Batch
 from ..data.dataset import rank_and_world
+from ..data.fingerprints import for_card
+from ..data.readers import open_reader
 from ..errors import InputError
+from ..evaluation.coverage import coverage_of, describe_coverage
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.metrics import Results
 from ..evaluation.report import write_metrics
-from ..models.weights import ModelCard, load_weights, read_checkpoint, save_weights
+from ..models.weights import ModelCard, load_weights, read_card, read_checkpoint, save_weights
 from ..ops import describe_backend
 from .checkpoint import check_resumable, recipe_of, write_checkpoint
 from .folder import RunFolder
@@ -45,6 +51,11 @@ def describe_device(device: torch.device) -> str:
     return f"{name} with {describe_backend(device)}"
 
 
+def provenance_of(config: Config) -> dict[str, Any]:
+    """The release and the data, and what the config's own `provenance` adds, such as a command or the data's terms."""
+    return {"version": __version__, "data": config.data.get("description", ""), **(config.get("provenance") or {})}
+
+
 class Run:
     """Epochs count from 1. Every rank calls every method, and only the first writes files."""
 
@@ -63,7 +74,7 @@ class Run:
         self.card = card = ModelCard.from_config(config.to_dict())
         watched = loader if val_loader is None else val_loader
         self.monitor = Monitor(self.model, watched.dataset, card.class_names, card.up, held_out=val_loader is not None)
-        self.folder = folder
+        self.folder, self.recipe = folder, recipe_of(config)
         self.progress = Progress(config.epoch, len(loader), config.log_interval, self.write_scalars)
         self.rank = rank_and_world()[0]
         self.writers: list[Any] = []  # each has TensorBoard's add_scalar(tag, value, step)
@@ -77,6 +88,9 @@ class Run:
     def restore(self) -> None:
         """Continue from the last checkpoint, or load the weights to start from."""
         config = self.config
+        self.card.provenance = provenance_of(config)
+        if config.data.train["type"] in OWN_READERS:
+            self.card.training_files = for_card(open_reader(config.data.train).fingerprints())
         if config.resume and self.folder.last_checkpoint.is_file():
             self._resume(self.folder.last_checkpoint)
         else:
@@ -85,12 +99,18 @@ class Run:
             if config.weight is not None:
                 report = load_weights(self.model, config.weight, partial=True, new_head=config.get("new_head", False))
                 logger.info(f"Starting from {config.weight}. {report}")
+                self._inherit(Path(config.weight))
         if self.rank == 0:
             self.folder.remove_partial_files()
             if config.overwrite:  # Only now, when all is known to be in order, do the earlier run's results go.
                 self.folder.clear()
             if not self.epoch:
                 self.folder.write_config(config.to_dict())
+        lines = describe_coverage(config.data.train, "Training on") + describe_coverage(
+            config.data.get("val", {}), "Scoring"
+        )
+        for line in dict.fromkeys(lines):
+            logger.info(line)
         size = sum(parameter.numel() for parameter in self.step.parameters)
         logger.info(
             f"Training {size:,} parameters on {config.data.get('description', 'the data')}: {config.epoch} epochs of "
@@ -98,9 +118,21 @@ class Run:
             f"on {describe_device(self.step.device)}"
         )
 
+    def _inherit(self, weights: Path) -> None:
+        """What the weights to start from were trained on is training data of these too, and their terms still hold."""
+        root = Path(self.config.data.train.get("data_root") or ".").expanduser()
+        if (start := migrated_card(read_card(weights), weights, root)) is None:
+            return
+        if start.training_files:
+            self.card.training_files = list(dict.fromkeys(start.training_files + (self.card.training_files or [])))
+        if start.provenance:
+            self.card.provenance["started_from"] = start.provenance
+
     def _resume(self, path: Path) -> None:
         checkpoint = read_checkpoint(path)
-        check_resumable(checkpoint, self.config, path)
+        check_resumable(checkpoint, self.recipe, path)
+        if stored := ModelCard.from_metadata(checkpoint, path):
+            self.card.training_files, self.card.provenance = stored.training_files, stored.provenance
         self.model.load_state_dict(checkpoint["state_dict"])
         self.step.load_state_dict(checkpoint)
         self.epoch, self.best_value = checkpoint["epoch"], checkpoint["best_metric_value"]
@@ -144,6 +176,8 @@ class Run:
             raise InputError(f"The weights are not finite after epoch {self.epoch}. The last saved ones are untouched.")
         if self.rank:
             return
+        scores = {name: self.results[name] for name in self.best if name != "epoch"}
+        self.card.provenance.update(epoch=self.epoch, scores=scores)
         checkpoint = {"epoch": self.epoch, "state_dict": state, "best_metric_value": self.best_value}
         if self.best.get("epoch") == self.epoch:
             write_checkpoint(self.folder.best_checkpoint, checkpoint | self.card.metadata())
@@ -154,7 +188,7 @@ class Run:
         checkpoint |= {
             **self.step.state_dict(),
             **self.card.metadata(),
-            "recipe": recipe_of(self.config),
+            "recipe": self.recipe,
             "history": json.dumps([self.results, self.best, self.progress.seconds, self.progress.latest]),
         }
         write_checkpoint(self.folder.last_checkpoint, checkpoint)
@@ -174,7 +208,8 @@ class Run:
         """The contents of metrics.json."""
         run = {"epoch": self.epoch, "best": self.best, "engine": self.engine, "training_seconds": self.progress.seconds}
         run["parameters"] = sum(parameter.numel() for parameter in self.model.parameters())
-        return {**self.results, **run, **self.progress.latest}
+        coverage = coverage_of(self.config.data.val) if self.results else {}
+        return {**self.results, **coverage, **run, **self.progress.latest}
 
     def write_scalars(self, scalars: Mapping[str, float], step: int) -> None:
         for writer in self.writers:

@@ -13,6 +13,7 @@ from ..data.augment import Augmentation
 from ..data.dataset import evaluation_loader, rank_and_world
 from ..data.transforms import feature_keys
 from ..errors import InputError
+from ..evaluation.coverage import coverage_of, describe_coverage
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.metrics import Results
 from ..evaluation.report import format_scores
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def per_rank(total: int | None) -> int:
-    """A rank's share of an evaluation batch, whose size does not affect the results."""
+    """A rank's part of an evaluation batch, whose size does not affect the results."""
     return max(1, (total or 1) // rank_and_world()[1])
 
 
@@ -40,7 +41,9 @@ def score(
 ) -> Results:
     """Evaluate on the config's test split. The first rank reports, and writes to `out` if that is given."""
     evaluator = Evaluator(model, _test_loader(build_dataset(config.data.test), config), config.task, config.data)
-    results = {**evaluator.evaluate(), "engine": engine}
+    for line in describe_coverage(config.data.test, "Scoring"):
+        logger.info(line)
+    results = {**evaluator.evaluate(), "engine": engine, **coverage_of(config.data.test)}
     if config.get("test_votes"):
         results["voting"] = _score_by_voting(model, config, build_dataset)
     if rank_and_world()[0] == 0:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from dm3d_plugin.config.overrides import load_config
-from dm3d_plugin.data.readers.fewshot import open_fold
+from dm3d_plugin.data.readers.folds import open_fold
 from dm3d_plugin.data.readers.pickles import read_arrays
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.training.run import Run

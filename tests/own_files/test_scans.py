@@ -154,7 +154,7 @@ def test_a_meshs_surface_is_seen_and_its_vertices_labelled(model):
 
 
 def test_a_large_scan_is_trained_on_in_tiles(tmp_path, monkeypatch):
-    monkeypatch.setattr("dm3d_plugin.data.readers.folders.TILE_POINTS", 1000)
+    monkeypatch.setattr("dm3d_plugin.data.readers.own_files.TILE_POINTS", 1000)
     write_site(tmp_path / "only.las", *site(0, 4000))
     config = load_config("custom_scene", {"data_root": str(tmp_path), "augment.0.count": 200})
     tiles = open_clouds({**config.data.train, "transform": []})

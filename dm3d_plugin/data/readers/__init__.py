@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from ...building import choose
 from .base import Reader
-from .fewshot import open_fold
-from .folders import ClassFolders, LabelledObjects, LabelledScenes
+from .folds import open_fold
 from .modelnet import ModelNet
+from .own_files import ClassFolders, LabelledObjects, LabelledScenes
 from .scannet import ScanNet
 from .scanobjectnn import ScanObjectNN, ScanObjectNNHardest
 from .shapenetpart import ShapeNetPart
@@ -33,7 +34,12 @@ def resolve_name(name: str) -> str:
 
 def reader_config(split: Mapping[str, Any]) -> dict[str, Any]:
     """The part of a split's config that is meant for its reader."""
-    config = {key: value for key, value in split.items() if key not in ("transform", "loop")}
+    config = {key: value for key, value in split.items() if key not in ("transform", "loop", "coverage")}
     if not config.get("test_mode"):
         config.pop("test_mode", None)
     return {**config, "type": resolve_name(split["type"])}
+
+
+def open_reader(split: Mapping[str, Any]) -> Any:
+    """The reader of a split's config."""
+    return choose(READERS, reader_config(split), "data set")

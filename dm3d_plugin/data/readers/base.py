@@ -9,6 +9,7 @@ import numpy as np
 
 from ...errors import InputError
 from ..batch import Sample
+from ..fingerprints import Fingerprint
 
 
 class Reader:
@@ -26,6 +27,10 @@ class Reader:
 
     def read(self, index: int) -> Sample:
         raise NotImplementedError
+
+    def fingerprints(self) -> list[Fingerprint] | None:
+        """Those of users' own files, which the card keeps. The named benchmarks have fixed splits, and need none."""
+        return None
 
     def source(self, index: int) -> str:
         """Where a cloud comes from, for messages."""

@@ -9,7 +9,7 @@ import numpy as np
 from ...errors import InputError
 from ..batch import Sample
 from .base import FolderReader, read_rows
-from .splits import seeded_share
+from .splits import seeded_fraction
 
 
 class ModelNet(FolderReader):
@@ -33,7 +33,7 @@ class ModelNet(FolderReader):
         if split in ("train_tenth", "train_rest"):
             names = self._list_shapes("train")
             classes = groupby(sorted(names, key=_class_of), _class_of)
-            tenth = {name for _, shapes in classes for name in seeded_share(shapes, 0.1, seed=0)}
+            tenth = {name for _, shapes in classes for name in seeded_fraction(shapes, 0.1, seed=0)}
             return [name for name in names if (name in tenth) == (split == "train_tenth")]
         listing = f"modelnet40_{split}.txt"
         names = self.read_listing(listing).split()

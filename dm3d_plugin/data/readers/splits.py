@@ -1,4 +1,4 @@
-"""Which of a user's files are for training, and which for evaluation."""
+"""The files of a user's folder, and the splits and classes that its subfolders put them in."""
 
 import hashlib
 from collections import defaultdict
@@ -7,21 +7,32 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from ...errors import InputError
-from ..files import find_clouds
+from ..files import find_clouds, is_result
+from ..labels import folded
 
 SPLIT_FOLDERS = {
     "train": "train", "training": "train",
     "val": "val", "valid": "val", "validation": "val",
     "test": "test", "testing": "test",
 }  # fmt: skip
+ALSO_CLASSES = ("train", "training", "valid")  # beside car/ and bus/, or beside invalid/
 LISTS = (".txt", ".csv", ".tsv")  # Beside a data set's folders, these are lists of its files or classes.
+TABLES = ("per_class.csv", "confusion.csv", "corruptions.csv", "study.csv")  # that our commands write
 
 
-def seeded_share(names: Iterable[str], fraction: float, seed: int) -> list[str]:
-    """About `fraction` of the names, whatever their order: at least one, and never all."""
-    ranked = sorted(names, key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest())
-    count = max(1, round(fraction * len(ranked))) if fraction else 0
-    return ranked[: min(count, len(ranked) - 1)]
+def seeded_order(names: Iterable[str], seed: int) -> list[str]:
+    """A shuffle that does not depend on the names' order, and keeps that of the others when one is added."""
+    return sorted(names, key=lambda name: hashlib.sha256(ascii((seed, name)).encode()).digest())
+
+
+def count_of(fraction: float, total: int) -> int:
+    """About `fraction` of `total`: at least one, and never all."""
+    return min(max(1, round(fraction * total)) if fraction else 0, total - 1)
+
+
+def seeded_fraction(names: Iterable[str], fraction: float, seed: int) -> list[str]:
+    ranked = seeded_order(names, seed)
+    return ranked[: count_of(fraction, len(ranked))]
 
 
 @dataclass(frozen=True)
@@ -30,33 +41,38 @@ class Entry:
     split: str | None  # by the folders that it lies in
     group: str | None  # the first of its other folders, which for a classifier is its class
 
-    @staticmethod
-    def of(relative: Path) -> "Entry":
-        folders = relative.parent.parts
-        split = next((SPLIT_FOLDERS[name.lower()] for name in folders if name.lower() in SPLIT_FOLDERS), None)
-        group = next((name for name in folders if name.lower() not in SPLIT_FOLDERS), None)
-        return Entry(relative.as_posix(), split, group)
-
     @property
-    def shape(self) -> str:
-        """The same for one cloud in two formats, which must not end on both sides of a split."""
+    def stem(self) -> str:
+        """The same for one cloud in two formats."""
         return str(PurePosixPath(self.name).with_suffix(""))
 
 
 class Listing:
-    """A data folder's files. Split folders may lie above or below the others: `train/chair/` or `chair/train/`."""
+    """A data folder's files. Split folders may lie above or below the others: `train/chair/` or `chair/train/`.
 
-    def __init__(self, root: Path, by_class: bool) -> None:
+    Args:
+        by_class: whether folders name the classes.
+        classes: the names of those, where they are known already.
+    """
+
+    def __init__(self, root: Path, by_class: bool, classes: Collection[str] = ()) -> None:
         if not root.is_dir():
             raise InputError(f"{root} is not a folder. Name the data's folder with --data.")
         self.root, self.by_class = root, by_class
-        paths = find_clouds([root])
+        paths = [path for path in find_clouds([root]) if path.name not in TABLES]
         runs = {folder for folder in {path.parent for path in paths} - {root} if (folder / "config.py").is_file()}
-        entries = [Entry.of(path.relative_to(root)) for path in paths if path.parent not in runs]
+        paths = [path for path in paths if path.parent not in runs]
+        results = set(filter(is_result, paths))
+        if len(results) == len(paths):  # Then their own true labels may be meant.
+            results = {path for path in results if path.suffix.lower() in LISTS}
+        self.results = sorted(path.relative_to(root).as_posix() for path in results)
+        names = [PurePosixPath(path.relative_to(root).as_posix()) for path in paths if path not in results]
+        class_folders = self._class_folders(names, classes) if by_class else set()
+        entries = [self._entry(name, class_folders) for name in names]
         has_splits = any(entry.split for entry in entries)
         self.entries = []
         for entry in entries:
-            if by_class and entry.group is None:
+            if by_class and entry.group is None and entry.split in (None, "train"):
                 problem = "lies in no class's folder. Give each class a folder, as in chair/0001.ply"
             elif has_splits and entry.split is None:
                 problem = "lies outside the train, val and test folders. Move it into one of them"
@@ -68,36 +84,39 @@ class Listing:
         if not self.entries:
             raise InputError(f"{root} has no folders with clouds in them. Give each class one, as in chair/0001.ply.")
 
-    def _in(self, split: str | None) -> list[Entry]:
+    def _class_folders(self, names: list[PurePosixPath], classes: Collection[str]) -> set[str]:
+        """The top folders that are classes. One with a split's name is a split if class folders lie in it."""
+        inside = defaultdict(set)
+        for top, *lower in (name.parts[:-1] for name in names if len(name.parts) > 1):
+            inside[top].update(folder for folder in lower[:1] if folder.lower() not in SPLIT_FOLDERS)
+        named = {top for top in inside if top.lower() in SPLIT_FOLDERS}
+        filled = [inside[top] for top in named if inside[top]]
+        if filled and (len(filled) > 1 or named == inside.keys() or filled[0] & inside.keys()):
+            return inside.keys() - named
+        for top in named:
+            if top.lower() not in ALSO_CLASSES and folded(top) not in map(folded, classes):
+                raise InputError(
+                    f"{self.root / top} could be a class or a split. Rename it if it is a class. For a split, give it "
+                    "a folder for each class, and put the other classes' folders in train/."
+                )
+        return set(inside)
+
+    def _entry(self, name: PurePosixPath, class_folders: set[str]) -> Entry:
+        folders = list(name.parts[:-1])
+        group = folders.pop(0) if folders and folders[0] in class_folders else None
+        split = next((folder for folder in folders if folder.lower() in SPLIT_FOLDERS), None)
+        if split is not None:
+            folders.remove(split)
+        return Entry(str(name), split and SPLIT_FOLDERS[split.lower()], group or next(iter(folders), None))
+
+    def within(self, split: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.split == split]
 
-    @property
-    def is_split(self) -> bool:
-        """Whether folders say which files are for evaluation."""
-        return bool(self._in("val") or self._in("test"))
-
-    def hold_out(self, fraction: float, seed: int) -> list[str]:
-        """About `fraction` of the files, or of each class's."""
-        if self.is_split:
-            return []
-        shapes = defaultdict(set)
-        for entry in self.entries:
-            shapes[entry.group if self.by_class else None].add(entry.shape)
-        chosen = {name for names in shapes.values() for name in seeded_share(names, fraction, seed)}
-        return [entry.name for entry in self.entries if entry.shape in chosen]
-
     def select(self, split: str, held_out: Collection[str]) -> list[Entry]:
-        """A split's files. A folder that has none of `held_out` is new data, and all of it is for evaluation."""
-        if split not in ("train", "val", "test"):
-            raise InputError(f"A folder's split is train, val or test, not {split!r}.")
-        held_out = set(held_out)
-        if split == "train":
-            found = self._in("train") if self.is_split else [e for e in self.entries if e.name not in held_out]
-            if not found:
-                raise InputError(f"{self.root} has files for evaluation, but no train folder.")
-            return found
-        if self.is_split:
-            return self._in(split) or self._in("val") or self._in("test")
-        if not held_out:
-            raise InputError(f"No file of {self.root} was held out of training. Put those to score in a test folder.")
-        return [entry for entry in self.entries if entry.name in held_out] or self.entries
+        """A split's files, for a config of format 1, which lists only those that were `held_out` of training."""
+        evaluated, held_out = self.within("val") or self.within("test"), set(held_out)
+        if evaluated:
+            return self.within(split) or (evaluated if split != "train" else [])
+        if missing := held_out - {entry.name for entry in self.entries}:
+            raise InputError(f"{self.root} is not the folder that this config was made for: it has no {min(missing)}.")
+        return [entry for entry in self.entries if (entry.name in held_out) == (split != "train")]

@@ -1,0 +1,91 @@
+"""Reads each of a user's files once, for the plain facts that a config is built from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+
+from ...errors import InputError
+from .. import files
+from ..file_cache import cached_facts
+from ..files.cloud import LABEL_NAMES
+from ..files.las import LAS_SUFFIXES
+from ..files.measured import NOISE_CODES
+from ..fingerprints import Fingerprint, fingerprint_of
+from ..labels import Label, is_usual_field, read_labels
+from ..samples import FEATURES, feature, raw_strength, typical_maximum
+from ..scene_recipe import suitable_grid_size
+
+MOST_LABELS = 2000  # that are noted of one field; more are no classes
+
+
+@dataclass(frozen=True)
+class FileFacts:
+    path: Path
+    labels: dict[str, list[Label] | str]  # for each field that may hold them: those that occur, or why it does not
+    predicted: list[str]  # those of the fields that `dm3d predict` wrote
+    fields: list[str]  # all of the file's
+    features: list[str]  # those of FEATURES that it has
+    is_colorful: bool
+    top_strength: float | None  # the typical maximum of its intensities
+    grid_size: float | None  # that suits it, for a scan
+    encoded: str  # its fingerprint
+    anchor_positions: list[list[float]]
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint.decode(self.encoded)
+
+    @property
+    def is_las(self) -> bool:
+        return self.path.suffix.lower() in LAS_SUFFIXES
+
+    @property
+    def zero_is_unlabelled(self) -> bool:
+        """As in the label files of SemanticKITTI and Semantic3D."""
+        return files.source_files(self.path)[-1].suffix in (".label", ".labels")
+
+
+def scan_files(paths: Sequence[Path], label_field: str | int | None, scenes: bool) -> list[FileFacts]:
+    """A file is read again only when it changes. `label_field` may be None, for those with a label's usual name."""
+    console, field = Console(stderr=True), None if is_usual_field(label_field) else label_field
+    return [
+        FileFacts(path, **cached_facts(_examine, path, field, scenes))
+        for path in track(paths, "Reading the files", console=console, transient=True, disable=not console.is_terminal)
+    ]
+
+
+def _examine(path: Path, label_field: str | int | None, is_scene: bool) -> dict[str, Any]:
+    cloud = files.read_cloud(path)
+    is_scan = is_scene and cloud.faces is None
+    points = files.measured_points(cloud, None, NOISE_CODES) if is_scan else cloud.take(cloud.finite)
+    surface = points if cloud.faces is None else files.model_points(cloud)
+    labels: dict[str, list[Label] | str] = {}
+    predicted = []
+    for field in LABEL_NAMES if label_field is None else [label_field]:
+        try:
+            own_name = cloud.label_field(field)
+        except InputError:
+            continue
+        predicted += [str(field)] * (own_name in cloud.predicted)
+        try:
+            labels[str(field)] = [x for x in read_labels(points, field)[0] if x != files.UNLABELLED][:MOST_LABELS]
+        except InputError as error:
+            labels[str(field)] = str(error)
+    strength = raw_strength(points)
+    fingerprint, positions = fingerprint_of(points, is_scan)
+    return {
+        "labels": labels,
+        "predicted": predicted,
+        "fields": list(cloud.fields),
+        "features": [key for key in FEATURES if feature(surface, key) is not None],
+        "is_colorful": points.color is not None and bool((points.color != points.color[0]).any()),
+        "top_strength": None if strength is None else typical_maximum(strength),
+        "grid_size": float(suitable_grid_size(surface.coord)) if is_scene else None,
+        "encoded": fingerprint.encode(),
+        "anchor_positions": positions.tolist(),
+    }
