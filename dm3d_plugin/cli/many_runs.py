@@ -1,7 +1,6 @@
 """What the commands that train many runs share."""
 
 import argparse
-import gc
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from itertools import chain, zip_longest
@@ -58,4 +57,3 @@ def _train_all(configs: list[Config], engine: Engine) -> None:
         for config in configs:
             open_log(user_path(config.save_path) / "train.log", append=config.resume).info(engine)
             standalone.train(config)
-            gc.collect()  # A run's CUDA graphs hold their memory in reference cycles.

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .. import __version__
@@ -69,13 +68,13 @@ class Run:
         engine: str,
     ) -> None:
         self.config, self.step, self.loader, self.engine = config, step, loader, engine
-        self.model: nn.Module = step.model.module if isinstance(step.model, DistributedDataParallel) else step.model
+        self.model = step.module
         self.evaluator = None if val_loader is None else Evaluator(self.model, val_loader, config.task, config.data)
         self.card = card = ModelCard.from_config(config.to_dict())
         watched = loader if val_loader is None else val_loader
         self.monitor = Monitor(self.model, watched.dataset, card.class_names, card.up, held_out=val_loader is not None)
         self.folder, self.recipe = folder, recipe_of(config)
-        self.progress = Progress(config.epoch, len(loader), config.log_interval, self.write_scalars)
+        self.progress = Progress(config.epoch, len(loader), config.log_interval, self.write_scalars, step.skips)
         self.rank = rank_and_world()[0]
         self.writers: list[Any] = []  # each has TensorBoard's add_scalar(tag, value, step)
         self.epoch = 0
@@ -209,7 +208,7 @@ class Run:
         run = {"epoch": self.epoch, "best": self.best, "engine": self.engine, "training_seconds": self.progress.seconds}
         run["parameters"] = sum(parameter.numel() for parameter in self.model.parameters())
         coverage = coverage_of(self.config.data.val) if self.results else {}
-        return {**self.results, **coverage, **run, **self.progress.latest}
+        return {**self.results, **coverage, **run, **self.progress.latest, **self.step.report()}
 
     def write_scalars(self, scalars: Mapping[str, float], step: int) -> None:
         for writer in self.writers:

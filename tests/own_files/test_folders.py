@@ -47,7 +47,8 @@ def files_of(name, data, split, **options):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("trained")
-    data, options = write_classes(root / "data"), {**TINY, "epoch": 40, "optimizer.lr": 0.01, "folder.split_seed": 5}
+    data, options = write_classes(root / "data"), {**TINY, "epoch": 60, "optimizer.lr": 0.02, "folder.split_seed": 5}
+    options["model.head.dropout"] = 0.0
     assert dm3d("train", "custom_classification", options, data=data, out=root / "run") == 0
     return data, root / "run"
 
