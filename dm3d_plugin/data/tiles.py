@@ -10,7 +10,7 @@ from .files.measured import cell_keys, chunks
 TILE_POINTS = 200_000  # occupied cells of the grid, which is what a model's memory grows with
 WIDEST_CELLS = 50_000  # The scene backbone's curves reach 65,536 cells, and float32 resolves a 200th of one there.
 MARGIN_CELLS, MARGIN_FRACTION = 64, 0.1  # A tile reaches past a cut by this far, or else by this part of the points.
-SORTED_AT_ONCE = 1 << 22
+COUNTED_POINTS, SAMPLED_POINTS = 1 << 21, 1 << 19  # A scene past the first is cut by a sample of its cells.
 
 
 @dataclass(frozen=True)
@@ -43,16 +43,16 @@ class Tile:
         return trust
 
 
-def cell_leaders(coord: np.ndarray, grid_size: float) -> np.ndarray:
-    """[N] bool, true for one point of each occupied cell. Cells are hashed, so that a scene may have any extent."""
-    keys, lowest = np.empty(len(coord), np.int64), [along.min() for along in coord.T]
-    for rows in chunks(len(coord)):
-        keys[rows] = cell_keys(np.clip((coord[rows] - lowest) / grid_size, 0, 2.0**62).astype(np.int64))
-    leaders, groups = np.zeros(len(coord), bool), len(coord) // SORTED_AT_ONCE + 1
-    group = keys.view(np.uint16)[3::4] % np.uint16(groups)  # A sort takes 32 bytes a key, so it takes them in groups.
-    for number in range(groups):
-        members = np.flatnonzero(group == number)
-        leaders[members[np.unique(keys[members], return_index=True)[1]]] = True
+def cell_leaders(coord: np.ndarray, grid_size: float, one_in: int = 1) -> np.ndarray:
+    """[N] bool, true for one point of each occupied cell, or of a random `one_in` so many cells."""
+    lowest, keys, rows = np.array([along.min() for along in coord.T]), [], []
+    for chunk in chunks(len(coord)):
+        own = cell_keys(np.clip((coord[chunk] - lowest) / grid_size, 0, 2.0**62).astype(np.int64))
+        chosen = np.flatnonzero(own.view(np.uint64) <= np.uint64((2**64 - 1) // one_in))
+        keys.append(own[chosen])
+        rows.append(chunk.start + chosen)
+    leaders = np.zeros(len(coord), bool)
+    leaders[np.concatenate(rows)[np.unique(np.concatenate(keys), return_index=True)[1]]] = True
     return leaders
 
 
@@ -67,21 +67,27 @@ def cut_into_tiles(
         overlap: whether tiles reach past the cuts.
         margin: how far they do, at most; by default `MARGIN_CELLS` cells.
     """
-    leaders = cell_leaders(coord, grid_size)
+    one_in = 1 if len(coord) <= COUNTED_POINTS else min(len(coord) // SAMPLED_POINTS, most // 1000 + 1)
+    leaders = cell_leaders(coord, grid_size, one_in)
     margin = (MARGIN_CELLS * grid_size if margin is None else margin) * overlap
-    pending: list[tuple[np.ndarray, tuple[Cut, ...]]] = [(np.arange(len(coord), dtype=np.int32), ())]
+    pending: list[tuple[np.ndarray, tuple[Cut, ...], bool]] = [(np.arange(len(coord), dtype=np.int32), (), False)]
     while pending:
-        rows, cuts = pending.pop()
-        cells, extent = rows[leaders[rows]], np.array([np.ptp(along[rows]) for along in coord.T])
-        is_narrow = extent.max() <= WIDEST_CELLS * grid_size
-        if len(cells) <= most and is_narrow:
-            yield Tile(rows, len(cells), cuts)
+        rows, cuts, is_narrow = pending.pop()
+        cells = rows[leaders[rows]]
+        is_narrow = is_narrow or _extent(coord, rows).max() <= WIDEST_CELLS * grid_size
+        if len(cells) * one_in <= most and is_narrow:
+            yield Tile(rows, len(cells) * one_in, cuts)
             continue
-        cut = _even_cut(coord[cells[:: len(cells) // SORTED_AT_ONCE + 1]], margin) if is_narrow else None
+        cut = _even_cut(coord[cells], margin) if is_narrow else None
         if cut is None:
-            axis = int(extent.argmax())
+            axis = int((extent := _extent(coord, rows)).argmax())
             cut = Cut(axis, coord[rows, axis].min() + extent[axis] / 2, min(margin, MARGIN_FRACTION * extent[axis]))
-        pending += [(rows[half.holds(coord[rows, cut.axis])], (*cuts, half)) for half in cut.halves()]
+        along = coord[:, cut.axis][rows]
+        pending += [(rows[half.holds(along)], (*cuts, half), is_narrow) for half in cut.halves()]
+
+
+def _extent(coord: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.array([np.ptp(along[rows]) for along in coord.T])
 
 
 def _even_cut(cells: np.ndarray, margin: float) -> Cut | None:

@@ -92,31 +92,33 @@ class FarthestPoints(Preprocessing):
         return sampled
 
 
-class CenterShift(Preprocessing):
+class CenterShift(TensorPreprocessing):
     """As Pointcept's: move the middle of the bounds to x = y = 0 and, with `apply_z`, the lowest point to z = 0."""
 
     def __init__(self, apply_z: bool = True) -> None:
         self.apply_z = apply_z
 
-    def __call__(self, cloud: Sample) -> Sample:
-        lowest, highest = cloud["coord"].min(axis=0), cloud["coord"].max(axis=0)
-        origin = np.array([*(lowest + highest)[:2] / 2, lowest[2] * self.apply_z])
-        return {**cloud, "coord": (cloud["coord"] - origin).astype(np.float32)}
+    def on_tensors(self, cloud: Fields) -> Fields:
+        lowest, highest = cloud["coord"].amin(0), cloud["coord"].amax(0)
+        origin = torch.cat([(lowest + highest)[:2] / 2, lowest[2:] * float(self.apply_z)])
+        return {**cloud, "coord": (cloud["coord"] - origin).float()}
 
 
-class Height(Preprocessing):
+class Height(TensorPreprocessing):
     """Add the feature `height`: z above the level that 1% of the points lie below, which strays hardly move."""
 
-    def __call__(self, cloud: Sample) -> Sample:
-        z = cloud["coord"][:, 2:]
-        return {**cloud, "height": (z - np.percentile(z, 1)).astype(np.float32)}
+    def on_tensors(self, cloud: Fields) -> Fields:
+        z = cloud["coord"][:, 2]
+        rank = torch.full((1,), z.shape[0] - 1).double() / 100
+        low, high = z.sort(stable=True).values[torch.cat([rank.floor(), rank.ceil()]).long()].unbind()
+        return {**cloud, "height": (z - (low + (high - low) * (rank - rank.floor()).to(z.dtype))).float()[:, None]}
 
 
-class NormalizeColor(Preprocessing):
+class NormalizeColor(TensorPreprocessing):
     """As Pointcept's: colour from 0..255 to 0..1."""
 
-    def __call__(self, cloud: Sample) -> Sample:
-        return {**cloud, "color": (cloud["color"] / 255).astype(np.float32)} if "color" in cloud else cloud
+    def on_tensors(self, cloud: Fields) -> Fields:
+        return {**cloud, "color": cloud["color"].float() / 255} if "color" in cloud else cloud
 
 
 class GridSample(Preprocessing):
@@ -131,7 +133,7 @@ class GridSample(Preprocessing):
         self.grid_size, self.return_grid_coord, self.return_inverse = grid_size, return_grid_coord, return_inverse
 
     def __call__(self, cloud: Sample) -> Sample:
-        cells = np.floor(cloud["coord"] / np.array([self.grid_size], np.float64))
+        cells = np.floor(np.ascontiguousarray(cloud["coord"].T, np.float64) / self.grid_size).T  # fast along an axis
         cells -= cells.min(axis=0)
         shape = cells.max(axis=0) + 1
         if np.log2(shape).sum() > 62:
@@ -141,13 +143,21 @@ class GridSample(Preprocessing):
             )
         cells = cells.astype(np.int64)
         keys = np.ravel_multi_index(tuple(cells.T), [int(length) for length in shape])
-        _, rows, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        rows, inverse = _first_of_each(keys)
         sampled = select_points({**cloud, "grid_coord": cells} if self.return_grid_coord else cloud, rows)
         if self.return_inverse:
             sampled["inverse"] = inverse
             if "segment" in cloud:
                 sampled["origin_segment"] = cloud["segment"]
         return sampled
+
+
+def _first_of_each(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The index and the inverse of `np.unique`, without its stable sort, which is several times slower."""
+    distinct, inverse = np.unique(keys, return_inverse=True)
+    rows = np.full(len(distinct), len(keys))
+    np.minimum.at(rows, inverse, np.arange(len(keys)))
+    return rows, inverse
 
 
 class Collect:

@@ -19,8 +19,10 @@ from ..ops import use_backend
 from ..ops.substitution import substitute
 from ..prediction.inputs import card_of, finite, model_input
 from .formats import FORMATS, Runner
+from .grids import GRID_SUBSTITUTES
 from .operators import SUBSTITUTES
 from .pipeline import Pipeline
+from .scene_pipeline import ScenePipeline
 
 OLDEST_TORCH = "2.11"
 TRACED_POINTS, CHECKED_POINTS = 1500, (700, 3000)
@@ -52,7 +54,9 @@ def export(model: nn.Module, path: str | Path, float64: bool = False) -> ExportR
     if torch.__version__ < OLDEST_TORCH:
         raise InputError(f"Export needs torch {OLDEST_TORCH} or later, for its loops; this is {torch.__version__}.")
     file_format = FORMATS[path.suffix.lower()]()
-    pipeline = Pipeline(copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False))
+    pipeline = (Pipeline if card.is_for_objects else ScenePipeline)(
+        copy.deepcopy(model).to("cpu", torch.float32).requires_grad_(False)
+    )
     dtype = np.dtype(np.float64 if float64 else np.float32)
     traced, *others = (_example(pipeline, size, dtype) for size in (TRACED_POINTS, *CHECKED_POINTS))
     with use_backend("torch"), atomic_path(path) as temporary:
@@ -71,12 +75,13 @@ def export(model: nn.Module, path: str | Path, float64: bool = False) -> ExportR
     )
 
 
-def _example(pipeline: Pipeline, size: int, dtype: np.dtype) -> Example:
+def _example(pipeline: Pipeline | ScenePipeline, size: int, dtype: np.dtype) -> Example:
     """A random ellipsoid, off the origin and of no usual size, with every feature that a model can read."""
     random = np.random.default_rng(size)
     normal = random.normal(size=(size, 3)).astype(np.float32)
     normal /= np.linalg.norm(normal, axis=1, keepdims=True)
-    coord = (normal * random.uniform(2, 8, 3) + random.uniform(-20, 20, 3)).astype(dtype)
+    unit = 2 * pipeline.labeller.cell if isinstance(pipeline, ScenePipeline) else 1
+    coord = (unit * (normal * random.uniform(2, 8, 3) + random.uniform(-20, 20, 3))).astype(dtype)
     color = random.integers(256, size=(size, 3), dtype=np.uint8)
     fields = {"strength": random.random(size), **{name: random.integers(1, 4, size) for name in RETURN_NAMES}}
     cloud = files.Cloud(coord.astype(np.float64), color, normal, fields)
@@ -90,19 +95,22 @@ def _example(pipeline: Pipeline, size: int, dtype: np.dtype) -> Example:
     return Example(cloud, inputs)
 
 
-def _ordinary_logits(pipeline: Pipeline, example: Example) -> np.ndarray:
+def _ordinary_logits(pipeline: Pipeline | ScenePipeline, example: Example) -> np.ndarray:
     """What `dm3d predict` computes: neither the pipeline's steps nor the substituted operators take part."""
+    if isinstance(pipeline, ScenePipeline):
+        logits, rows = pipeline.labeller.tile_logits(as_sample(example.cloud, pipeline.feature_keys))
+        return logits.numpy()[rows]
     batch = model_input(pipeline.model, example.cloud)
     if pipeline.categories:
         batch["cls_token"] = torch.from_numpy(example.inputs["cls_token"])
     return finite(pipeline.model(batch)[pipeline.model.logits_key]).numpy()
 
 
-def _trace(pipeline: Pipeline, example: Example) -> ExportedProgram:
+def _trace(pipeline: Pipeline | ScenePipeline, example: Example) -> ExportedProgram:
     inputs = {name: torch.from_numpy(array) for name, array in example.inputs.items()}
     # DYNAMIC fails if anything ties the graph to the traced count.
     shapes = {name: None if name == "cls_token" else {0: torch.export.Dim.DYNAMIC} for name in inputs}
-    with substitute(SUBSTITUTES):
+    with substitute(SUBSTITUTES | GRID_SUBSTITUTES):
         return torch.export.export(pipeline, (inputs.pop("coord"),), inputs, dynamic_shapes=shapes, strict=False)
 
 

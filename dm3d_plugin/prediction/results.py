@@ -15,7 +15,8 @@ MOST_PROBABILITIES = 250_000_000  # 1 GB
 
 def label_names(card: ModelCard, count: int) -> dict[int, str]:
     """The number and the name of each of a model's `count` classes, in the order of its logits."""
-    return dict(zip(card.class_labels or range(count), card.class_names or map(str, range(count)), strict=True))
+    labels = card.class_labels or range(count)
+    return dict(zip(labels, card.class_names or map(str, labels), strict=True))
 
 
 def keeps_probabilities(wanted: bool | None, points: int, classes: int) -> bool:

@@ -110,7 +110,8 @@ class SceneLabeller:
                 self.on_tile(done, len(tiles))
                 points = upright_sample(self.model, cloud.take(tile.rows).in_metres(), self.up, scales)
                 points["coord"] = points["coord"] * (self.scale or 1)
-                of_cells, cells = self._classify(points)
+                logits, cells = self.tile_logits(points)
+                of_cells = logits.softmax(1).cpu()
                 if not done:
                     names = label_names(self.card, count := of_cells.shape[1])
                     keeps = keeps_probabilities(self.probabilities, len(cloud), count)
@@ -165,8 +166,8 @@ class SceneLabeller:
             tile.rows[:] = measured[tile.rows]
         return tiles
 
-    def _classify(self, points: batch.Sample) -> tuple[torch.Tensor, np.ndarray]:
-        """The probabilities [n, classes] of the points that the grid keeps, and each point's row [N] among them."""
+    def tile_logits(self, points: batch.Sample) -> tuple[torch.Tensor, np.ndarray]:
+        """The logits [n, classes] of the points that the grid keeps, and each point's row [N] among them."""
         if self._has_left_its_sensor(points["coord"]):
             points = {**points, "coord": points["coord"] - np.median(points["coord"], axis=0)}
         device = device_of(self.model)
@@ -176,7 +177,7 @@ class SceneLabeller:
             logits = finite(self.model(to_device(joined, device))["seg_logits"])
         except torch.cuda.OutOfMemoryError:
             raise InputError(f"a tile of {len(joined['coord']):,} points fills the GPU. Lower --tile-points.") from None
-        return logits.softmax(1).cpu(), rows.numpy()
+        return logits, rows.numpy()
 
     def _has_left_its_sensor(self, coord: np.ndarray) -> bool:
         """Models for LiDAR sweeps take coordinates as they are, which must then be near the origin."""
