@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -25,6 +26,17 @@ SCRAP_POINTS, MOST_SCRAPS = 100, 200  # Tiles this small are stray points; so ma
 SAMPLE_POINTS = 1 << 19  # at most, that stand for a whole scan
 SENSOR_RANGE = 2000.0
 UNIT_ADVICE = "If its unit is not the training data's, give the factor with --scale: 0.001 takes millimetres to metres"
+
+
+@contextmanager
+def _without_onednn() -> Iterator[None]:
+    """oneDNN keeps a small plan for each shape that it has seen. They split up the heap: 40 MB for each tile."""
+    was_enabled = torch.backends.mkldnn.enabled
+    torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.backends.mkldnn.enabled = was_enabled
 
 
 class SceneLabeller:
@@ -174,7 +186,8 @@ class SceneLabeller:
         joined = prepare_batch([points], self.steps, device)
         rows = joined.pop("inverse", torch.arange(len(joined["coord"])))
         try:
-            logits = finite(self.model(to_device(joined, device))["seg_logits"])
+            with _without_onednn():
+                logits = finite(self.model(to_device(joined, device))["seg_logits"])
         except torch.cuda.OutOfMemoryError:
             raise InputError(f"a tile of {len(joined['coord']):,} points fills the GPU. Lower --tile-points.") from None
         return logits, rows.numpy()
