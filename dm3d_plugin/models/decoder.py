@@ -30,10 +30,11 @@ class Link(NamedTuple):
     def between(fine: Clouds, coarse: Clouds, count: int, smoothing: float = 0.0) -> "Link":
         """`smoothing` adds that fraction of their mean to the squared distances, so that no one point takes all."""
         index = ops.nearest_neighbours(fine.coord, fine.packing, coarse.coord, coarse.packing, count)
-        squared = (coarse.coord[index] - fine.coord[:, None]).square().sum(2)
+        squared = (ops.gather(coarse.coord, Neighbours(index)) - fine.coord[:, None]).square().sum(2)
         if smoothing:
             squared = squared + smoothing * squared.mean(1, keepdim=True)
-        weight = torch.softmax(-(squared + 1e-8).log(), 1)
+        closeness = (squared + 1e-8).reciprocal()
+        weight = closeness / closeness.sum(1, keepdim=True)
         return Link(Neighbours.of(index, fine.packing, len(coarse.coord)), weight)
 
 
@@ -190,12 +191,12 @@ class PyramidDecoder(nn.Module):
         skip: Tensor,
     ) -> Tensor:
         y = self.token(tokens) + centres.packing.broadcast(self.cloud(centres.packing.reduce(max_plus_mean, tokens)))
-        for lateral, level, link in reversed(list(zip(self.laterals, levels, links[1:], strict=True))):
-            y = lateral(level.extra) + ops.weighted_gather(y, *link)
+        for (norm, lateral), level, link in reversed(list(zip(self.laterals, levels, links[1:], strict=True))):
+            y = lateral(ops.batch_norm(level.extra, norm)) + ops.weighted_gather(y, *link)
         finest = levels[0] if levels else centres
         offset = (points.coord - ops.weighted_gather(finest.coord, *links[0])) / TOKEN_SPACING
         own = self.point(torch.cat([skip, fourier_features(points.coord, self.frequencies), offset], 1))
-        return F.relu(self.norm(own + ops.weighted_gather(y, *links[0])))
+        return ops.batch_norm(own + ops.weighted_gather(y, *links[0]), self.norm, relu=True)
 
 
 DECODERS = {"edge": EdgeDecoder, "query": QueryDecoder, "pyramid": PyramidDecoder}

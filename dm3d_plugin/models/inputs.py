@@ -38,7 +38,8 @@ class Clouds:
     def take(self, rows: Tensor) -> "Clouds":
         """The points at `rows` [B, n]."""
         count, size = rows.shape
-        return Clouds(self.coord[rows.flatten()], self.extra[rows.flatten()], Packing.uniform(count, size, rows.device))
+        coord, extra = (each.index_select(0, rows.flatten()) for each in (self.coord, self.extra))
+        return Clouds(coord, extra, Packing.uniform(count, size, rows.device))
 
 
 def require(batch: InputDict, key: str, reason: str) -> Tensor:

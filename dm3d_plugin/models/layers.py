@@ -71,7 +71,7 @@ class DenseLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if not use_kernels(x):
-            return F.relu(self.norm(self.linear(x)), inplace=True)
+            return ops.batch_norm(self.linear(x), self.norm, relu=True)
         weight = self.linear.weight
         if x.shape[1] % 8:  # the fast matrix products need rows of whole 16 bytes
             x, weight = (F.pad(each, (0, -x.shape[1] % 8)) for each in (x, weight))

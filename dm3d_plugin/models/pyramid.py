@@ -27,6 +27,11 @@ class BatchNorm(nn.BatchNorm1d):
         return super().forward(x)
 
 
+class GELU(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.gelu(x)
+
+
 class PositionProjection(nn.Linear):
     """A linear map of positions, never in half precision: the differences between neighbours would be lost."""
 
@@ -52,7 +57,7 @@ class NeighbourShape(nn.Module):
 
     def forward(self, position: Tensor, neighbours: Neighbours) -> Tensor:
         """[T, C] from `position` [T, 3], in units of about the points' spacing."""
-        return self.norm(ops.neighbour_max(self.directions(position), neighbours, relative=True))
+        return ops.batch_norm(ops.neighbour_max(self.directions(position), neighbours, relative=True), self.norm)
 
 
 class NeighbourPooling(nn.Module):
@@ -64,7 +69,7 @@ class NeighbourPooling(nn.Module):
 
     def forward(self, x: Tensor, members: Neighbours) -> Tensor:
         """[T, channels] from `x` [S, in_channels], of which each coarse point reads its `members`."""
-        return self.norm(ops.neighbour_max(self.proj(x), members))
+        return ops.batch_norm(ops.neighbour_max(self.proj(x), members), self.norm)
 
 
 class NeighbourLayer(nn.Module):
@@ -84,7 +89,7 @@ class NeighbourLayer(nn.Module):
         self.norm = norm(channels, 0.5)
         self.mlp = nn.Sequential(
             nn.Linear(channels, expansion * channels),
-            nn.GELU(),
+            GELU(),
             nn.Linear(expansion * channels, channels, bias=False),
             norm(channels, 0.5),
         )
@@ -97,8 +102,11 @@ class NeighbourLayer(nn.Module):
         neighbours: Neighbours,
         packing: Packing | None = None,  # needed for `drop_path`
     ) -> Tensor:
-        def dropped(branch: Tensor) -> Tensor:
-            return branch if self.drop_path is None else self.drop_path(branch, packing)
+        def add(x: Tensor, branch: Tensor, norm: nn.Module) -> Tensor:
+            if self.drop_path is None:
+                return ops.batch_norm(branch, norm, residual=x)
+            return x + self.drop_path(ops.batch_norm(branch, norm), packing)
 
-        x = x + dropped(self.norm(ops.neighbour_max(self.position(position, self.proj(x)), neighbours, relative=True)))
-        return x + dropped(self.mlp(x))
+        widen, activation, narrow, norm = self.mlp
+        x = add(x, ops.neighbour_max(self.position(position, self.proj(x)), neighbours, relative=True), self.norm)
+        return add(x, narrow(activation(widen(x))), norm)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..building import Spec
 from ..errors import InputError
 from .criteria import Criteria
-from .inputs import InputDict, require
+from .inputs import InputDict, is_validated, require
 from .registry import build_model, register
 
 if TYPE_CHECKING:
@@ -103,6 +103,9 @@ class DM3DPartSegmentor(TaskModel):
         if not self.category_parts:
             return logits
         category = require(batch, "cls_token", "The parts depend on each shape's category").flatten()
+        if self.training and is_validated(batch):  # A sum has nothing to do in the backward pass.
+            penalty = MASKED_LOGIT * (~self.owns_part[category, None]).to(logits.dtype)
+            return (logits.unflatten(0, (len(category), -1)) + penalty).flatten(0, 1)
         rows = torch.arange(logits.shape[0], device=logits.device)
         cloud = (rows[:, None] >= batch["offset"].to(logits.device)).sum(1)
         return logits.masked_fill(~self.owns_part[category[cloud]], MASKED_LOGIT)

@@ -11,6 +11,7 @@ from .neighbour_max import neighbour_max
 from .neighbours import Neighbours, ball_neighbours, nearest_neighbours
 from .ordering import CURVES, curve_order
 from .packing import Packing
+from .pointwise import batch_norm, gelu
 from .pooling import softmax_pool
 from .resampling import gather, weighted_gather
 from .sampling import evenly_spaced, farthest_points
@@ -24,7 +25,9 @@ __all__ = [
     "Neighbours",
     "Packing",
     "ball_neighbours",
+    "batch_norm",
     "batch_norm_relu",
+    "gelu",
     "build_grids",
     "cross_gate",
     "curve_order",

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .backend import use_kernels
+from .pointwise import batch_norm
+from .statistics import track_statistics
 
 
 def group_max(x: Tensor) -> Tensor:
@@ -24,7 +26,7 @@ def batch_norm_relu(x: Tensor, shift: Tensor, norm: nn.BatchNorm1d) -> Tensor:
     rows = x.shape[0] * x.shape[1]
     is_plain = type(norm) is nn.BatchNorm1d and norm.momentum is not None and (not norm.training or rows > 1)
     if not (is_plain and use_kernels(x)):  # SyncBatchNorm, for one, must talk to the other ranks
-        return F.relu(norm((x + shift[:, None].to(x.dtype)).flatten(0, 1)), inplace=True).view_as(x)
+        return batch_norm((x + shift[:, None].to(x.dtype)).flatten(0, 1), norm, relu=True).view_as(x)
     running: Any = norm
     mean, variance = running.running_mean, running.running_var
     if norm.training:
@@ -32,9 +34,7 @@ def batch_norm_relu(x: Tensor, shift: Tensor, norm: nn.BatchNorm1d) -> Tensor:
             # Sums of distances from the first row, which lose nothing to a large mean.
             away, squared = torch.ops.dm3d.norm_sums(x, shift, None, None).sum(0) / rows
             mean, variance = away + x[0, 0] + shift[0], (squared - away * away).clamp(min=0)
-            running.running_mean.lerp_(mean, norm.momentum)
-            running.running_var.lerp_(variance * (rows / (rows - 1)), norm.momentum)
-            running.num_batches_tracked.add_(1)
+            track_statistics(norm, mean, variance, rows)
     return _NormReLU.apply(x, shift, norm.weight, norm.bias, mean, (variance + norm.eps).rsqrt(), norm.training)
 
 

@@ -21,6 +21,7 @@ from ..models.fast_path import FastPath, autocast, is_capturable, mixed_precisio
 from ..models.graphs import GraphCache, Outputs
 from ..models.inputs import InputDict
 from ..models.self_check import Results
+from .allocator import keep_freed_memory
 from .averaging import WeightAverage
 from .gradients import FlatGradients, Replica
 from .muon import Muon
@@ -59,6 +60,8 @@ class TrainingStep:
         self.optimizer, self.scheduler = optimizer, scheduler
         self.parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.device = self.parameters[0].device
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self.augment = Augmentation(config.augment, feature_keys(config.data.train.get("transform")))
         self.dtype = training_dtype(config, self.device)
         self.scaler = GradScaler(self.device.type, enabled=self.dtype == torch.float16)
