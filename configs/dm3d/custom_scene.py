@@ -4,6 +4,7 @@ _base_ = ["scannet_small.py"]
 save_path = "exp/custom_scene"
 epoch = 50
 eval_interval = 10
+scheduler = dict(warmup_epochs=2)
 
 # `dm3d` fills in the classes, the split and the model's input from these. docs/own-files.md explains them.
 folder = dict(
@@ -13,7 +14,7 @@ folder = dict(
 model = dict(num_classes=2)
 
 names = ["first", "second"]
-scans = dict(type="DM3DLabelledScenesDataset", data_root=None, class_names=names, grid_size=0.06)
+scans = dict(type="DM3DLabelledScenesDataset", data_root=None, class_names=names, grid_size=0.04)
 data = dict(
     description="your files",
     num_classes=2,

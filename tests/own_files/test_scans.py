@@ -40,6 +40,7 @@ def run(tmp_path_factory):
     for seed in range(3):
         write_site(data / f"{seed}.las", *site(seed))
     options = {**TINY_SCENE_BACKBONE, "epoch": 25, "optimizer.lr": 0.02}
+    options["augment.7.probability"] = 0  # DM3DStoreys: on another level, this ground would be the same as the roof
     assert dm3d("train", "custom_scene", options, data=data, out=run) == 0
     assert dm3d("test", "custom_scene", data=data, weights=run / "model.safetensors", out=data / "scores") == 0
     assert read_metrics(data / "scores")["miou"] == read_metrics(run)["miou"] > 0.9

@@ -1,7 +1,9 @@
 """Tiny generated scenes, in the layouts that Pointcept's preprocessing writes."""
 
 import pickle
+from itertools import product
 
+import laspy
 import numpy as np
 
 TINY_SCENE_BACKBONE = {
@@ -65,3 +67,29 @@ def write_nuscenes(root):
 
 
 HOST_SCENES = {"scannet": write_scannet, "s3dis": write_s3dis, "nuscenes": write_nuscenes}
+
+
+def write_aerial(root):
+    rng = np.random.default_rng(0)
+    root.mkdir(parents=True)
+    for index in range(5):
+        tile, las = scene(rng), laspy.create(point_format=0)
+        las.xyz, las.classification = 30 * tile["coord"], np.array([6, 2, 1], np.uint8)[tile["segment"]]
+        las.write(root / f"{index}.las")
+    return root
+
+
+def write_semantic_kitti(root):
+    rng = np.random.default_rng(0)
+    for sequence, frame in product(("00", "08"), range(4)):
+        sweep, folder = scene(rng), root / "dataset" / "sequences" / sequence
+        for part in "velodyne", "labels":
+            (folder / part).mkdir(parents=True, exist_ok=True)
+        rows = np.column_stack([9 * sweep["coord"], sweep["color"][:, 0] / np.float32(255)])
+        rows.tofile(folder / "velodyne" / f"{frame:06}.bin")
+        np.array([50, 40, 0], np.uint32)[sweep["segment"]].tofile(folder / "labels" / f"{frame:06}.label")
+    return root
+
+
+# The configs that read a user's folder, but need certain classes in it.
+CONFIG_WRITERS = {"aerial": write_aerial, "semantic_kitti_small": write_semantic_kitti}
