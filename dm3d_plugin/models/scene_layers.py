@@ -103,7 +103,7 @@ class GridUnpooling(nn.Module):
         self.norm = BatchNorm(channels) if batch_norm else nn.LayerNorm(channels)
 
     def forward(self, x: Tensor, skip: Tensor, level: Level) -> Tensor:
-        return F.gelu(self.norm(self.proj(x).index_select(0, level.owner) + self.skip_proj(skip)))
+        return ops.gelu(self.norm(self.proj(x).index_select(0, level.owner) + self.skip_proj(skip)))
 
 
 class GridConv(nn.Module):
