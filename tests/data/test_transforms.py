@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from dm3d_plugin.data.strays import find_strays
 from dm3d_plugin.data.transforms import Collect, FarthestPoints, UnitSphere, prepare_batch
 from dm3d_plugin.errors import InputError
 
@@ -39,3 +40,14 @@ def test_stored_preprocessing_turns_raw_clouds_into_a_batch():
 def test_a_missing_feature_is_named():
     with pytest.raises(InputError, match="each point's normal"):
         Collect(feat_keys=("coord", "normal"))(cloud(3))
+
+
+@pytest.mark.parametrize("size", [100, 5000])
+def test_strays_are_the_isolated_far_points(size):
+    rng = np.random.default_rng(size)
+    ball = rng.uniform(-1, 1, (size, 3))
+    cord = np.linspace((0, 1, 0), (0, 9, 0), 150) if size > 3000 else np.empty((0, 3))
+    far = np.array([(4, 0, 0), (0, -1e7, 0), (30, 30, 30), (30, 30, 30)])
+    coord = torch.from_numpy(np.concatenate([far, ball, cord]) + 5e6)
+    assert find_strays(coord).nonzero().flatten().tolist() == [0, 1, 2, 3]
+    assert not any(find_strays(each).any() for each in (coord[4:], coord[:1], coord[[2, 3]]))

@@ -33,6 +33,7 @@ def train_in_a_fork(engine, out, trap):
             os.dup2(writing, 2)
             sys.stdout, sys.stderr = io.StringIO(), open(2, "w", buffering=1)  # noqa: SIM115
             torch.set_num_threads(1)
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits it as ignored.
             trap()
             os._exit(train(engine, out))
         finally:
