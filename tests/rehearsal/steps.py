@@ -30,11 +30,16 @@ def build_step(options=(), wrap=lambda model: model):
     return TrainingStep(model, optimizer, build_scheduler(config, optimizer, BATCHES), config, BATCHES)
 
 
+def with_exact_rates(step):
+    """A graph then reads the very rates that a plain step has as Python's numbers."""
+    step.device_rates = [torch.zeros((), dtype=torch.float64) for _ in step.optimizer.param_groups]
+    return step
+
+
 def train(step, before_step=lambda step, index: None, batch_of=batch_of):
     """The state after one epoch, with a random number, which shows whether the checks drew any."""
     torch.manual_seed(1)
-    step.device_rates = [torch.zeros((), dtype=torch.float64) for _ in step.optimizer.param_groups]  # as Python's
-    step.model.train()
+    with_exact_rates(step).model.train()
     for index in range(BATCHES):
         before_step(step, index)
         step(batch_of(index), index)
