@@ -32,11 +32,11 @@ def check_padding(tail: bytes) -> None:
 
 
 @contextmanager
-def decoding(format_name: str) -> Iterator[None]:
+def decoding(format_name: str, passing: tuple[type[Exception], ...] = ()) -> Iterator[None]:
     """Around a call into a format's library, which may raise almost anything on a damaged file."""
     try:
         yield
-    except (InputError, MemoryError):
+    except (InputError, MemoryError, *passing):
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:200] or type(error).__name__

@@ -126,6 +126,7 @@ def as_color(channels: Sequence[np.ndarray]) -> np.ndarray:
     color = np.empty((len(channels[0]), 3), np.uint8)
     for out, channel in zip(color.T, channels, strict=True):
         values = np.nan_to_num(channel.astype(np.float32), copy=False, posinf=0, neginf=0)
+        values.clip(0, 2**16, out=values)
         values *= scale
         out[:] = np.rint(values, out=values).clip(0, 255, out=values)
     return color

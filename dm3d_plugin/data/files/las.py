@@ -22,10 +22,11 @@ if TYPE_CHECKING:
 
 LAS_SUFFIXES = (".las", ".laz")
 VLR_HEADER_BYTES, EVLR_HEADER_BYTES = 54, 60
-CHUNK_POINTS = 500_000
+CHUNK_POINTS, VARIABLE_CHUNKS = 500_000, 2**32 - 1
 RGB = ("red", "green", "blue")
 MODEL_FIELDS = ("intensity", "return_number", "number_of_returns", "withheld", "classification", "strength")
-OUR_RECORD, PREDICTED = "dm3d", "Predicted"  # the second starts the description of each dimension that is added
+OUR_RECORD = "dm3d"
+PREDICTED, PREDICTED_WITH_CODES = "Predicted by dm3d", "Predicted, as is classification"  # dimensions' descriptions
 
 
 def read_las(path: Path, lean: bool = False) -> Cloud:
@@ -75,7 +76,7 @@ def extend_las(path: Path, source: Path, columns: dict[str, np.ndarray]) -> None
     """Copy `source` with `columns` as extra dimensions. `classification` replaces LAS's own, where it has a label."""
     import laspy
 
-    with _open(source) as reader:
+    with _open(source) as reader, decoding("LAS", passing=(OSError,)):
         check_unchanged(reader.header.point_count, columns)
         header = copy.deepcopy(reader.header)
         _check_codes(header, columns.get("classification"))
@@ -85,9 +86,9 @@ def extend_las(path: Path, source: Path, columns: dict[str, np.ndarray]) -> None
         text = mark({*columns, *_predicted(reader.header)})
         header.vlrs.append(laspy.VLR(OUR_RECORD, 1, "Predicted fields", text.encode()))
         added = [name for name in columns if name != "classification"]
-        kinds = {name: "class" if columns[name].dtype.kind == "i" else "confidence" for name in added}
-        header.add_extra_dims([laspy.ExtraBytesParams(n, columns[n].dtype, f"{PREDICTED} {kinds[n]}") for n in added])
-        with laspy.open(path, mode="w", header=header) as writer:
+        description = PREDICTED if len(added) == len(columns) else PREDICTED_WITH_CODES
+        header.add_extra_dims([laspy.ExtraBytesParams(name, columns[name].dtype, description) for name in added])
+        with laspy.open(path, mode="w", header=header, encoding_errors="ignore") as writer:
             start = 0
             for points in _chunks(reader):
                 rows = slice(start, start := start + len(points))
@@ -117,8 +118,10 @@ def _bytes(points: ScaleAwarePointRecord) -> np.ndarray:
 def _predicted(header: LasHeader) -> frozenset[str]:
     """Other programs may drop our record and keep the dimensions' descriptions, or the reverse."""
     records = (record.record_data for record in header.vlrs if record.user_id == OUR_RECORD)
-    described = (each.name for each in header.point_format.extra_dimensions if each.description.startswith(PREDICTED))
-    return marked_fields(b"\n".join(records)).union(described)
+    extras = {each.name: each.description for each in header.point_format.extra_dimensions}
+    described = {name for name, description in extras.items() if description.startswith("Predicted")}
+    codes = {"classification"} if PREDICTED_WITH_CODES in extras.values() else set()
+    return marked_fields(b"\n".join(records)) | described | codes
 
 
 def _chunks(reader: LasReader) -> Iterator[ScaleAwarePointRecord]:
@@ -166,6 +169,9 @@ def _check_size(path: Path, header: LasHeader) -> None:
     check_complete(size, header.offset_to_point_data, "bytes of header")
     if not header.are_points_compressed:
         check_complete((size - header.offset_to_point_data) // header.point_format.size, header.point_count)
+    for record in header.vlrs.get("LasZipVlr"):  # lazrs allocates a whole chunk, and ends the process if it cannot.
+        if (chunk := int.from_bytes(record.record_data[12:16], "little")) != VARIABLE_CHUNKS:
+            check_limit(chunk, "points in a compressed chunk")
     end = header.start_of_first_evlr
     with path.open("rb") as stream:
         for _ in range(header.number_of_evlrs):

@@ -39,7 +39,8 @@ def read_arrays(path: Path) -> Cloud:
         try:
             arrays[part.stem] = load_npy(part)
         except InputError as error:
-            raise InputError(f"{part.name} beside it cannot be used: {error}") from error
+            if part.stem in POINTCEPT_ARRAYS:
+                raise InputError(f"{part.name} beside it cannot be used: {error}") from error
         if part.stem in POINTCEPT_ARRAYS:
             _check_count(part, len(np.atleast_1d(arrays[part.stem])), cloud)
     return with_attributes(cloud, arrays) if arrays else cloud

@@ -227,6 +227,8 @@ def _read_ragged(body: memoryview, element: Element, count: int) -> tuple[Column
 
     def take(dtype: np.dtype, length: int) -> np.ndarray:
         nonlocal offset
+        if length < 0:
+            raise ValueError("a list has a negative length")
         offset += length * dtype.itemsize
         return np.frombuffer(body, dtype, length, offset - length * dtype.itemsize)
 

@@ -75,6 +75,10 @@ def test_true_codes_win_over_predicted_labels_until_they_are_replaced(tmp_path):
     delivered = read_cloud(tmp_path / "c.laz")
     assert delivered.labels().tolist() == [6, 7, 2, 1] and delivered.field("withheld").tolist() == [0, 0, 1, 0]
     assert delivered.label_field() in delivered.predicted
+    resaved = laspy.read(tmp_path / "c.laz")
+    resaved.vlrs[:] = [record for record in resaved.vlrs if record.user_id != "dm3d"]
+    resaved.write(tmp_path / "c.laz")
+    assert read_cloud(tmp_path / "c.laz").predicted == {"classification", "confidence"}
     for field, cause in [("classification", "codes up to 31"), ("Intensity", "which is kept"), ("a b", "a letter")]:
         with pytest.raises(InputError, match=cause):
             write_labelled(tmp_path / "d.laz", cloud, labels + 60, field=field)
@@ -93,11 +97,13 @@ def test_ply_keeps_map_coordinates_and_missing_rows(tmp_path):
 @pytest.mark.parametrize("name", ["cloud.las", "cloud.laz"])
 def test_las_keeps_its_header_crs_and_fields(save, truth, tmp_path, name):
     source, out = save(name), tmp_path / f"out-{name}"
+    source.write_bytes(source.read_bytes().replace(b"OTHER\0\0", "Société".encode("latin-1")))
     assert write_labelled(out, read_cloud(source), truth.label + 300, truth.color[::-1]) == "predicted_label"
     before, after = laspy.read(source), laspy.read(out)
     assert after.header.are_points_compressed == name.endswith("z")
     assert (after.header.version, after.point_format.id) == (before.header.version, before.point_format.id)
     assert_array_equal([after.header.scales, after.header.offsets], [before.header.scales, before.header.offsets])
+    assert after.header.system_identifier == before.header.system_identifier == "Société".encode("latin-1")
     assert after.evlrs[0].string == 'LOCAL_CS["site"]'
     for dimension in before.point_format.dimension_names:
         assert_array_equal(after[dimension], before[dimension])
