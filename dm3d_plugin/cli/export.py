@@ -1,7 +1,7 @@
 """Write a model as ONNX or for torch.export, from raw points to logits.
 
-The file holds the preprocessing, takes one cloud of any size, and runs without this package. It is checked against the
-model on two clouds of other sizes than the traced one.
+The file holds the preprocessing, takes one object or one tile of a scene, and runs without this package. It is
+checked against the model on two clouds of other sizes than the traced one.
 """
 
 import argparse
@@ -36,4 +36,4 @@ def run(arguments: argparse.Namespace) -> None:
         for name, shape in tensors.items():
             print(f"  {role} {name}: {shape}")
     errors = " and ".join(f"{error:.0e} on {size:,} points" for size, error in report.errors.items())
-    print(f"Checked in {report.runtime}: the logits differ from the model's by {errors}, as a share of the largest.")
+    print(f"Checked in {report.runtime}: the logits differ from the model's by {errors}, as a fraction of the largest.")
