@@ -4,7 +4,7 @@ _base_ = ["shapenetpart.py"]
 save_path = "exp/shapenetpart_plus_small"
 epoch = 8
 eval_interval = 4
-batch_size = 16
+batch_size = 32
 batch_size_val = 16
 batch_size_test = 16
 optimizer = dict(type="DM3DMuon", lr=8e-3)

@@ -73,16 +73,17 @@ class Shift:
 
 
 class Rotate:
-    """Turn each cloud about `axis`, by up to `degrees` either way."""
+    """Turn each cloud about `axis`, by up to `degrees` either way. With `step`, only by multiples of it."""
 
-    def __init__(self, axis: str = "y", degrees: float = 180.0) -> None:
+    def __init__(self, axis: str = "y", degrees: float = 180.0, step: float = 0.0) -> None:
         if axis not in ("x", "y", "z"):
             raise InputError(f"DM3DRotate's axis is x, y or z, not {axis!r}.")
         self.plane = [("xyz".index(axis) + step) % 3 for step in (1, 2)]
-        self.limit = abs(math.radians(degrees))
+        self.limit, self.step = abs(math.radians(degrees)), abs(math.radians(step))
 
     def __call__(self, batch: Batch) -> Batch:
-        angle = per_point(_uniform(batch, 1, -self.limit, self.limit), batch)[:, 0]
+        angle = _uniform(batch, 1, -self.limit, self.limit)
+        angle = per_point((angle / self.step).round() * self.step if self.step else angle, batch)[:, 0]
         cos, sin = angle.cos(), angle.sin()
         first, second = self.plane
 

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from ..building import Spec
+from ..building import Spec, construct
 from ..errors import InputError
 from .criteria import Criteria
-from .inputs import InputDict, is_validated, require
+from .inputs import InputDict, read_coord, require
+from .part_loss import PartLoss
 from .registry import build_model, register
 
 if TYPE_CHECKING:
@@ -82,11 +83,15 @@ class DM3DPartSegmentor(TaskModel):
         category_parts: Sequence[Sequence[int]] = (),
         criteria: Sequence[Spec] | None = None,
         mask_loss: bool = False,
+        part_loss: Spec | None = None,  # arguments of PartLoss, which then takes the place of `criteria` in training
     ) -> None:
         super().__init__(backbone, criteria)
         if mask_loss and any(config.get("label_smoothing") for config in criteria or ()):
             raise InputError("label_smoothing would ask for the parts that mask_loss masks. Turn one of them off.")
         self.mask_loss = mask_loss
+        self.part_loss = (
+            construct(PartLoss, part_loss, "part_loss", category_parts=category_parts) if part_loss else None
+        )
         self.head = self.build_head(head)
         self.category_parts = [list(parts) for parts in category_parts]
         owns_part = [[part in parts for part in range(head["num_classes"])] for parts in self.category_parts]
@@ -94,6 +99,9 @@ class DM3DPartSegmentor(TaskModel):
 
     def forward(self, batch: InputDict) -> dict[str, Tensor]:
         logits = self.head(self.features(batch))
+        if self.part_loss and self.training and self.label_key in batch:
+            category = require(batch, "cls_token", "The parts depend on each shape's category").flatten()
+            return {"loss": self.part_loss(logits, batch[self.label_key], category, read_coord(batch)[1])}
         if self.mask_loss:
             return self.outputs(self.masked(logits, batch), batch)
         outputs = self.outputs(logits, batch)
@@ -103,9 +111,6 @@ class DM3DPartSegmentor(TaskModel):
         if not self.category_parts:
             return logits
         category = require(batch, "cls_token", "The parts depend on each shape's category").flatten()
-        if self.training and is_validated(batch):  # A sum has nothing to do in the backward pass.
-            penalty = MASKED_LOGIT * (~self.owns_part[category, None]).to(logits.dtype)
-            return (logits.unflatten(0, (len(category), -1)) + penalty).flatten(0, 1)
         rows = torch.arange(logits.shape[0], device=logits.device)
         cloud = (rows[:, None] >= batch["offset"].to(logits.device)).sum(1)
         return logits.masked_fill(~self.owns_part[category[cloud]], MASKED_LOGIT)
