@@ -14,6 +14,7 @@ class Task:
     `label_key` names the labels in a batch, and `logits_key` the model's output; pre-training has neither. Models of
     the `domain` "objects" see normalised shapes, and those of "scenes" see scans at their own scale. `metric` is a key
     of `evaluation.metrics.METRICS`. `model_type` is part of the name of the models that have this task by default.
+    `folder_config` names the shipped config that learns the task from a user's folder.
     """
 
     name: str
@@ -21,7 +22,8 @@ class Task:
     logits_key: str | None
     domain: Literal["objects", "scenes"]
     metric: str
-    model_type: str | None
+    model_type: str | None = None
+    folder_config: str | None = None
 
     @property
     def labels_clouds(self) -> bool:
@@ -29,10 +31,16 @@ class Task:
         return self.label_key == "category"
 
 
-CLASSIFICATION = Task("classification", "category", "cls_logits", "objects", "accuracy", "Classifier")
+CLASSIFICATION = Task(
+    "classification", "category", "cls_logits", "objects", "accuracy", "Classifier", "custom_classification"
+)
 PART_SEGMENTATION = Task("part_segmentation", "segment", "seg_logits", "objects", "part_iou", "PartSegmentor")
-OBJECT_SEGMENTATION = Task("object_segmentation", "segment", "seg_logits", "objects", "point_iou", None)
-SEMANTIC_SEGMENTATION = Task("semantic_segmentation", "segment", "seg_logits", "scenes", "point_iou", None)
+OBJECT_SEGMENTATION = Task(
+    "object_segmentation", "segment", "seg_logits", "objects", "point_iou", None, "custom_segmentation"
+)
+SEMANTIC_SEGMENTATION = Task(
+    "semantic_segmentation", "segment", "seg_logits", "scenes", "point_iou", None, "custom_scene"
+)
 PRETRAINING = Task("pretraining", None, None, "objects", "reconstruction", "Autoencoder")
 TASKS = {
     task.name: task

@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 LEVELS = [
     {"errors", "text"},
-    {"atomic", "building", "tasks"},
+    {"atomic", "building", "pretrained", "tasks"},
     {"ops"},
     {"models"},
     {"data"},

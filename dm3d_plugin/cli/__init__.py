@@ -14,7 +14,19 @@ from importlib import import_module
 from .. import __version__
 from ..errors import InputError, lacks_room
 
-COMMANDS = ("train", "test", "config", "fewshot", "study", "predict", "inspect", "export", "benchmark", "doctor")
+COMMANDS = (
+    "train",
+    "test",
+    "config",
+    "fewshot",
+    "study",
+    "predict",
+    "inspect",
+    "export",
+    "weights",
+    "benchmark",
+    "doctor",
+)
 
 
 def build_parser() -> argparse.ArgumentParser:

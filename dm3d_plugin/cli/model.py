@@ -11,8 +11,16 @@ if TYPE_CHECKING:
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", type=user_path, required=True, metavar="FILE", help="a run's model.safetensors")
-    parser.add_argument("--config", help="for a .pth checkpoint: the config that it was trained with")
+    parser.add_argument(
+        "--weights",
+        type=user_path,
+        required=True,
+        metavar="FILE",
+        help="a run's model.safetensors, or a name from `dm3d weights`",
+    )
+    parser.add_argument(
+        "--config", help="for a checkpoint of Pointcept's own trainer: the config that it was trained with"
+    )
     add_device(parser)
 
 

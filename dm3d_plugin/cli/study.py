@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..benchmark.costs import inference_costs
     from ..building import require_count
     from ..config.load import has_dm3d_trainer
     from ..experiments.study import Study
@@ -54,5 +55,5 @@ def run(arguments: argparse.Namespace) -> None:
             recipes.append((f"{base}: {name}" if name else base, config))
     seeds = [require_count("A seed", seed, least=0) for seed in dict.fromkeys(arguments.seeds)]
     study = Study(arguments.out, recipes, seeds)
-    written = f"Wrote study.csv, study.json and study.png in {arguments.out}"
-    run_sweeps(study.sweeps, arguments.out, arguments, lambda: f"Results:\n{study.report()}\n{written}")
+    written = f"Wrote study.md, study.tex, study.csv, study.json and study.png in {arguments.out}"
+    run_sweeps(study.sweeps, arguments.out, arguments, lambda: f"Results:\n{study.report(inference_costs)}\n{written}")

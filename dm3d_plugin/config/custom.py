@@ -1,5 +1,6 @@
 """Builds the config for a user's folder: from a scan of its files to train, and from the weights' card to test."""
 
+import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from ..models.weights import opened_type, read_card
 from ..tasks import task_of
 from . import format_1
 from .classes import OTHERS, Classes, find_classes, unknown_labels
+from .from_weights import model_of
 from .load import find_config, read_config, splits_of
 from .selection import Selection
 
@@ -46,7 +48,7 @@ def complete(config: Settings, folder: Settings, flat: Settings | None, testing:
     is_flat = flat is not None
     settings = {key: value for key, value in folder.items() if value is not None}
     if testing and card is not None and card.class_names:
-        _follow_card(config, _checked(settings), card, root, given)
+        _follow_card(config, _checked(settings), card, root, given, is_flat)
     else:
         _learn_from(
             config, _checked(_folder_of(config) | settings if is_flat else settings), card, root, is_flat, testing
@@ -89,12 +91,15 @@ def _checked(folder: Settings) -> Settings:
     return folder
 
 
-def _follow_card(config: Settings, folder: Settings, card: ModelCard, root: Path, given: Collection[str]) -> None:
+def _follow_card(
+    config: Settings, folder: Settings, card: ModelCard, root: Path, given: Collection[str], is_flat: bool
+) -> None:
     """The card decides. The user may only say how these files differ: their label field, ignored labels and up axis."""
     task, own = task_of(config), config["model"]
-    if opened_type(card.model) != own["type"]:
+    if opened_type(card.model) != opened_type(own):
         raise InputError(f"{config['weight']} holds a {card.model['type']}, not a {own['type']}.")
-    config["model"] = {**card.model, "type": own["type"], "criteria": own.get("criteria")}
+    if not (is_flat and json.dumps(own) == json.dumps(card.model)):  # Only a named config may ask for any class.
+        config["model"] = model_of(card, config["weight"])
     scenes = task.domain == "scenes"
     is_default = folder["up"] is None or (scenes and folder["up"] == "z" and "folder.up" not in given)
     up = card.up if is_default else check_up(folder["up"], card.up)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..pretrained import find_weights, shipped_weights
 from .load import Config, configs_folder, find_config, has_dm3d_trainer, read_config, splits_of
 
 WORDS = {"true": True, "false": False, "none": None}
@@ -19,23 +20,39 @@ OWN_READERS = {
 }
 
 
-def load_config(name: str | Path, options: Mapping[str, Any] | None = None, testing: bool = False) -> Config:
+def load_config(name: str | Path | None, options: Mapping[str, Any] | None = None, testing: bool = False) -> Config:
     """A config file or a shipped config, with `options` applied: {"optimizer.lr": 1e-3, "data_root": ...}.
 
     One with a `folder` section is completed from its data, to train on that or for `testing` its weights.
+    Without a name, it is the config that scores the option `weight`.
     """
-    config = read_config(find_config(name))
+    options = dict(options or {})
+    if options.get("weight") is not None:
+        options["weight"] = _weights_path(options["weight"])
+    if name is not None:
+        config = read_config(find_config(name))
+    elif options.get("weight") is None:
+        raise InputError("Name the weights to test, with --weights.")
+    else:
+        from .from_weights import config_for  # It needs torch.
+
+        config = config_for(find_weights(options["weight"]), options.get("data_root"))
+    if config.get("weight") is not None:
+        config["weight"] = _weights_path(config["weight"])
     for key in ("model", "data"):
         if not isinstance(config.get(key), dict):
             raise InputError(f"{name} is not a complete config: it has no `{key}`.")
     spread_data_root(config)
-    options = dict(options or {})
     if config["data"].get("train", {}).get("type") in OWN_READERS:
         _build_for_folder(config, options, testing)
     else:
         _apply_all(config, options)
     _fit_eval_epoch(config, asked="eval_epoch" in options)
     return Config(config)
+
+
+def _weights_path(name: str) -> str:
+    return str(find_weights(name)) if name in shipped_weights() else name
 
 
 def _build_for_folder(config: dict[str, Any], options: dict[str, Any], testing: bool) -> None:
@@ -159,7 +176,7 @@ def _index(node: Any, part: str, config: dict[str, Any], key: str) -> str | int:
 
 
 def _runtime_keys() -> set[str]:
-    return {*read_config(configs_folder() / "_base_" / "dm3d_runtime.py"), "task", "provenance"}
+    return {*read_config(configs_folder() / "_base_" / "dm3d_runtime.py"), "task", "provenance", "test_corruptions"}
 
 
 def _unknown(config: dict[str, Any], key: str) -> InputError:

@@ -2,13 +2,18 @@
 
 import csv
 import json
+import logging
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ..atomic import atomic_path
 from ..text import format_table, printable
 from .metrics import Results
+
+logger = logging.getLogger(__name__)
 
 
 def format_scores(results: Results, scores: Iterable[str]) -> str:
@@ -38,6 +43,26 @@ def write_tables(results: Results, folder: Path) -> list[Path]:
             body = ([name, *counts] for name, counts in zip(names, confusion, strict=True))
             written.append(write_csv(folder / "confusion.csv", [["true \\ predicted", *names], *body]))
     return written
+
+
+def report_corruptions(results: Results, score: str, folder: Path | None) -> None:
+    """Log `score` under each corruption and, given a folder, write corruptions.csv and corruptions.png."""
+    rows = results["corruptions"]
+    curves: dict[str, dict[float, float]] = defaultdict(dict)
+    for row in rows:
+        curves[row["corruption"]][row["strength"]] = row[score]
+    lines = [["none", "", "", "", _cell(results[score]), ""]]
+    for name, curve in curves.items():
+        cells, mean = [f"{value:.4f} at {strength:g}" for strength, value in curve.items()], fmean(curve.values())
+        lines.append([name, *(*cells, "", "")[:3], _cell(mean), f"{mean - results[score]:+.4f}"])
+    table = format_table(["corruption", "weak", "medium", "strong", "mean", "change"], lines)
+    logger.info(f"The {spell(score)} under corruptions:\n{table}")
+    if folder is not None:
+        from ..viz.scores import draw_corruptions
+
+        written = write_csv(folder / "corruptions.csv", [list(rows[0]), *(list(row.values()) for row in rows)])
+        drawn = draw_corruptions(curves, results[score], spell(score), folder / "corruptions.png", results["data"])
+        logger.info(f"Wrote {written}, {drawn}")
 
 
 def write_csv(path: Path, rows: Iterable[Sequence[Any]]) -> Path:

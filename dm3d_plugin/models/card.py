@@ -40,6 +40,7 @@ class ModelCard:
     unit: str | None = None  # "metre" if files that declare their unit are converted; None takes them as they are
     feature_scales: dict[str, float] = field(default_factory=dict)  # the value in the files that the model sees as 1
     training_files: list[str] | None = field(default=None, repr=False)  # see data/fingerprints.py; None if unknown
+    test_split: dict[str, Any] = field(default_factory=dict)  # the reader's config, for a named data set
     provenance: dict[str, Any] = field(default_factory=dict)  # version, data, epoch, scores; a config adds more
 
     def __post_init__(self) -> None:
@@ -59,6 +60,7 @@ class ModelCard:
             class_labels=list(data.get("labels", ())),
             up=data.get("up", "y" if task.domain == "objects" else "z"),
             task=task.name,
+            test_split=_test_split(data),
             **{name: split[key] for key, name in SPLIT_FIELDS.items() if key in split},
         )
 
@@ -97,3 +99,13 @@ class ModelCard:
         """The cells that scenes are thinned on, or else the backbone's finest."""
         sections = (*self.preprocessing, self.model.get("backbone", {}))
         return None if self.is_for_objects else next((s["grid_size"] for s in sections if "grid_size" in s), None)
+
+
+def _test_split(data: Spec) -> dict[str, Any]:
+    """Without its transforms and its folder's path. Pointcept's own test mode votes, so its validation split serves."""
+    test = data.get("test") or {}
+    split = (data.get("val") or {}) if test.get("test_mode") else test
+    if "file_names" in split or "held_out" in split or "datasets" in split:
+        return {}
+    kept = {key: value for key, value in split.items() if key not in ("transform", "test_mode", "loop")}
+    return kept | ({"data_root": None} if "data_root" in kept else {})

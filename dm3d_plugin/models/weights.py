@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from ..atomic import atomic_path
 from ..building import Spec
 from ..errors import InputError
+from ..pretrained import find_weights
 from . import authors
 from .card import ModelCard
 from .registry import build_model, unvetted_types
@@ -81,10 +82,9 @@ def _read_safetensors(path: Path) -> tuple[dict[str, Tensor], ModelCard | None]:
         raise InputError(f"Cannot read {path}: it is damaged or truncated ({error}).") from error
 
 
-def _read(path: Path, partial: bool = False) -> tuple[dict[str, Tensor], ModelCard | None, bool]:
+def _read(path: str | Path, partial: bool = False) -> tuple[dict[str, Tensor], ModelCard | None, bool]:
     """The tensors under our names, the card if there is one, and whether the names were the authors'."""
-    if not path.is_file():
-        raise InputError(f"There is no weights file at {path}.")
+    path = find_weights(path)
     if path.suffix.lower() == ".safetensors":
         return *_read_safetensors(path), False
     checkpoint = read_checkpoint(path)
@@ -128,7 +128,7 @@ def load_weights(model: nn.Module, path: str | Path, partial: bool = False, new_
 
     With `partial`, tensors that the file lacks stay as they are, and with `new_head` the head's do too.
     """
-    state = _read(Path(path), partial)[0]
+    state = _read(path, partial)[0]
     if new_head:
         state = {name: tensor for name, tensor in state.items() if not name.startswith(("head.", "seg_head."))}
     return _fill(_unwrapped(model), state, Path(path), partial)
@@ -136,7 +136,7 @@ def load_weights(model: nn.Module, path: str | Path, partial: bool = False, new_
 
 def read_card(path: str | Path) -> ModelCard | None:
     """What a weights file says of its model, if anything. Foreign backbones are taken to have the paper's sizes."""
-    state, card, from_authors = _read(Path(path))
+    state, card, from_authors = _read(path)
     if not from_authors:
         return card
     try:
@@ -157,10 +157,11 @@ def load(
 ) -> nn.Module:
     """Open a trained model, in evaluation mode, with its `ModelCard` as `.card`.
 
+    `path` may also be the name of shipped weights, which `dm3d weights` lists.
     Our weights and checkpoints need nothing else. Pointcept's `.pth` needs `config`: the run's, or its model's. For a
     classifier of the authors', keywords such as `num_patches=` give what its tensors do not show.
     """
-    path = Path(path)
+    path = find_weights(path)
     state, card, from_authors = _read(path)
     if card is not None and "folder" in (config or ()):  # Without its data, such a config describes no model.
         config = None

@@ -40,6 +40,8 @@ def check_settings(config: Config, world: int = 1) -> None:
         raise InputError("mix_prob joins clouds but not their categories, so it is only for scenes.")
     if require_count("test_votes", config.get("test_votes", 0), least=0) and not task.labels_clouds:
         raise InputError(f"Voting is for classification, and this config's task is {config.task}.")
+    if config.get("test_corruptions") and task.domain != "objects":
+        raise InputError("The corruptions are made for single objects, and this config's model takes scenes.")
     _check_classes(config)
     for split in splits_of(config):
         if split["type"] in READERS and not split.get("test_mode"):

@@ -13,10 +13,11 @@ from ..data.augment import Augmentation
 from ..data.dataset import evaluation_loader, rank_and_world
 from ..data.transforms import feature_keys
 from ..errors import InputError
+from ..evaluation.corruptions import CORRUPTIONS, Corrupted
 from ..evaluation.coverage import coverage_of, describe_coverage
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.metrics import Results
-from ..evaluation.report import format_scores
+from ..evaluation.report import format_scores, report_corruptions
 from ..evaluation.voting import Voting
 from ..models.weights import load_weights
 from .run import describe_device, seed_everything
@@ -46,12 +47,27 @@ def score(
     results = {**evaluator.evaluate(), "engine": engine, **coverage_of(config.data.test)}
     if config.get("test_votes"):
         results["voting"] = _score_by_voting(model, config, build_dataset)
+    if config.get("test_corruptions"):
+        results["corruptions"] = _score_corruptions(evaluator, config)
     if rank_and_world()[0] == 0:
         evaluator.report(results, out)
         if voting := results.get("voting"):
             scores = format_scores(voting, evaluator.scores)
             logger.info(f"With {voting['votes']} votes (seed {voting['seed']}): {scores}")
+        if "corruptions" in results:
+            report_corruptions(results, evaluator.scores[0], out)
     return results
+
+
+def _score_corruptions(clean: Evaluator, config: Config) -> list[Results]:
+    rows, feat_keys = [], feature_keys(config.data.test.get("transform"))
+    for name, (_, strengths) in CORRUPTIONS.items():
+        logger.info(f"Scoring the corruption {name}")
+        for strength in strengths:
+            loader = _test_loader(Corrupted(clean.loader.dataset, name, strength, config.seed or 0, feat_keys), config)
+            results = Evaluator(clean.model, loader, config.task, config.data).evaluate()
+            rows.append({"corruption": name, "strength": strength, **{key: results[key] for key in clean.scores}})
+    return rows
 
 
 def _test_loader(dataset: Any, config: Config) -> DataLoader:

@@ -73,6 +73,21 @@ def draw_confusion(confusion: list[list[int]], names: list[str], path: Path, tit
     return save_figure(figure, path, title)
 
 
+def draw_corruptions(
+    curves: Mapping[str, Mapping[float, float]], clean: float, score_name: str, path: Path, title: str
+) -> Path:
+    """A panel for each corruption: the score at each strength, and a line at the `clean` score."""
+    figure = Figure(figsize=(11, 5), layout="constrained")
+    panels = figure.subplots(2, -(-len(curves) // 2), sharey=True)
+    for axes, (name, curve) in zip(panels.flat, curves.items(), strict=False):
+        axes.axhline(clean, color="grey", linestyle="--", linewidth=1)
+        axes.plot(list(curve), list(curve.values()), "o-")
+        axes.set(xlabel=name.replace("_", " "), xticks=list(curve))
+        axes.grid(alpha=0.3)
+    figure.supylabel(f"{score_name} (dashed: clean)", fontsize=10)
+    return save_figure(figure, path, title)
+
+
 def draw_study(rows: Sequence[Mapping[str, Any]], score: str, score_name: str, path: Path, title: str) -> Path:
     """Each recipe's `score` and its spread, against its training time and its size."""
     figure = Figure(figsize=(11, 4.2), layout="constrained")
