@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from ..building import Choice, choose
 from ..errors import InputError
-from ..ops.backend import autocast_down
+from ..ops.backend import autocast_down, use_cpu_loops
 from .deformation import Deformation
 from .fusion import FUSIONS
 from .geometry import Geometry
@@ -17,6 +18,12 @@ from .registry import register
 from .state_space import CausalPath, DeformablePath, scan_paths
 
 PATHS = ("forward", "channel", "deformable")
+
+
+def _repeat_channels(x: Tensor, times: int) -> Tensor:
+    if times > 1 and use_cpu_loops(x):  # where the gradient of `expand`, a sum of so few, is slow
+        return torch.stack([x] * times, 2).flatten(1)
+    return x[..., None].expand(-1, -1, times).flatten(1)
 
 
 class Mixer(nn.Module):
@@ -47,7 +54,7 @@ class Mixer(nn.Module):
                     gates.append(gate)
         if self.deformation is not None:
             deformed = self.deformation(h, geometry)
-            inputs.append(deformed.features[..., None].expand(-1, -1, self.expansion).flatten(1))  # each channel twice
+            inputs.append(_repeat_channels(deformed.features, self.expansion))
             gain = deformed.gain
         paths = [path for path in (self.forward_path, self.channel_path, self.deformable_path) if path is not None]
         return self.fusion(scan_paths(paths, inputs, gain, geometry.packing), gates, geometry.packing)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..building import Choice, choose
 from ..ops.backend import at_least_float32
+from ..ops.continuity import continuity_gain
 from ..ops.differences import difference_context
 from .geometry import Geometry
 from .layers import NarrowLinear, SequenceFilter
@@ -52,8 +53,7 @@ class ContinuityGain(nn.Module):
 
     def forward(self, displacement: Tensor, geometry: Geometry) -> Tensor:
         """[T, 1] from Δp [T, 3]."""
-        jump = geometry.stride + displacement - displacement.roll(1, 0)
-        return 1 + torch.linalg.vector_norm(jump * geometry.follows_point, dim=1, keepdim=True).tanh()
+        return continuity_gain(geometry.stride, displacement, geometry.follows_point)
 
 
 GAINS = {"continuity": ContinuityGain, "off": lambda: None}

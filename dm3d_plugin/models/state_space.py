@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from ..ops import Packing
-from ..ops.scan import projected_scan
+from ..ops.scan import ScanWeights, projected_scan
 from .layers import SequenceFilter
 
 
@@ -24,6 +24,9 @@ class ScanPath(nn.Module):
         self.x_proj = nn.Linear(inner, rank + 2 * len(rates), bias=False)
         self.step_proj = nn.Linear(rank, inner, bias=False)
         self.A_log = nn.Parameter(rates.log()[:, None].repeat(1, inner))  # [N, E]
+
+    def weights(self) -> ScanWeights:
+        return ScanWeights(self.x_proj.weight, self.step_proj.weight, self.A_log, self.skip, self.step_bias)
 
 
 class CausalPath(ScanPath):
@@ -55,11 +58,7 @@ def scan_paths(
 ) -> Tensor:
     """[P, T, E] every path's scan, in two batched products and one launch."""
     u = ops.sequence_conv(inputs, [path.conv() for path in paths], packing, silu=True)
-    projected = torch.bmm(u, torch.stack([path.x_proj.weight for path in paths]).mT)
-    delta_proj = torch.stack([path.step_proj.weight for path in paths])
-    A = -torch.stack([path.A_log for path in paths]).exp().mT
-    D, delta_bias = torch.stack([path.skip for path in paths]), torch.stack([path.step_bias for path in paths])
-    return projected_scan(u, projected, delta_proj, last_gain, A, D, delta_bias, packing)
+    return projected_scan(u, last_gain, [path.weights() for path in paths], packing)
 
 
 def is_decayed(name: str, parameter: Tensor) -> bool:

@@ -24,11 +24,11 @@ def sequence_conv(inputs: Sequence[Tensor], filters: Sequence[Filter], packing: 
     if use_kernels(inputs[0]):
         weights, biases = [each.weight.float() for each in filters], [each.bias.float() for each in filters]
         return torch.ops.dm3d.sequence_conv(list(inputs), weights, biases, packing.position_ids, lookaheads, silu)
-    tensors = [at_least_float32(tensor) for x, each in zip(inputs, filters, strict=True) for tensor in (x, *each[:2])]
-    if all(map(use_cpu_loops, tensors)):
+    if use_cpu_loops(at_least_float32(inputs[0])):
         from .cpu.convolution import SequenceConv
 
-        return SequenceConv.apply(packing.position_ids, lookaheads, silu, *tensors).to(inputs[0].dtype)
+        tensors = [tensor.float() for x, each in zip(inputs, filters, strict=True) for tensor in (x, *each[:2])]
+        return SequenceConv.apply(packing.sizes, lookaheads, silu, *tensors).to(inputs[0].dtype)
     y = torch.stack([sequence_conv_reference(x, *each, packing) for x, each in zip(inputs, filters, strict=True)])
     return F.silu(y) if silu else y
 

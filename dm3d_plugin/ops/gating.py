@@ -15,12 +15,11 @@ def gated_projection(scanned: Tensor, gates: Sequence[Tensor], mix: Tensor, weig
     `mix` [groups, E / groups, P * E / groups] is the convolution's weight.
     """
     weight = weight.unflatten(1, (mix.shape[1], -1))  # the shuffle makes output k of group q channel k * groups + q
-    if len(gates) == 2 and scanned.shape[0] == 3 and not use_kernels(scanned):
-        inputs = [at_least_float32(each) for each in (scanned, *gates, mix)]
-        if all(map(use_cpu_loops, inputs)):
-            from .cpu.gating import GatedMix
+    if len(gates) == 2 and len(scanned) == 3 and not use_kernels(scanned) and use_cpu_loops(at_least_float32(scanned)):
+        from .cpu.gating import GatedMix
 
-            return project(GatedMix.apply(*inputs).to(scanned.dtype), weight.mT.flatten(1))
+        mixed = GatedMix.apply(*(each.float() for each in (scanned, *gates, mix)))
+        return project(mixed.to(scanned.dtype), weight.mT.flatten(1))
     # The three linear steps fold into one matrix: more arithmetic, but one launch.
     return project(cross_gate(scanned, gates), (weight[..., None] * mix.transpose(0, 1)).sum(1).flatten(1))
 

@@ -1,5 +1,8 @@
 """The selective scan of Mamba, for several paths at once over packed sequences."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,6 +12,14 @@ from .backend import at_least_float32, use_cpu_loops, use_kernels
 from .contract import scan_dtype
 from .packing import Packing
 from .substitution import substitutable
+
+
+class ScanWeights(NamedTuple):
+    x_proj: Tensor  # [R + 2N, E] to the raw delta's low-rank factor, then B and C
+    delta_proj: Tensor  # [E, R]
+    A_log: Tensor  # [N, E] log(-A)
+    D: Tensor  # [E]
+    delta_bias: Tensor  # [E]
 
 
 @substitutable
@@ -46,7 +57,7 @@ def selective_scan(
     if all(map(use_cpu_loops, inputs)):
         from .cpu.scan import cpu_scan
 
-        y = cpu_scan(inputs[0], bc, A, D, delta_bias, packing, raw_delta)
+        y = cpu_scan(inputs, packing)
     else:  # recomputed in the backward pass, so that a network never holds every step's state for all its layers
         y = checkpoint(selective_scan_reference, *inputs, packing, use_reentrant=False)
     return y.to(scan_dtype(u))
@@ -54,23 +65,20 @@ def selective_scan(
 
 def projected_scan(
     u: Tensor,  # [P, T, E]
-    projected: Tensor,  # [P, T, R + 2N] the raw delta's low-rank factor, then B and C
-    delta_proj: Tensor,  # [P, E, R]
     last_gain: Tensor | None,  # [T, 1] on the last path's raw delta
-    A: Tensor,
-    D: Tensor,
-    delta_bias: Tensor,
+    weights: Sequence[ScanWeights],  # of each path
     packing: Packing,
 ) -> Tensor:
-    """`selective_scan`, with the raw delta as a product of low rank. The loop on a CPU never writes that product."""
+    """`selective_scan`, with delta, B and C projected from `u`. The loop on a CPU never writes the raw delta."""
     if not use_kernels(u) and use_cpu_loops(wide := at_least_float32(u)):
-        from .cpu.scan import cpu_scan
+        from .cpu.scan import cpu_projected_scan
 
-        return cpu_scan(wide, projected, A, D, delta_bias, packing, None, delta_proj, last_gain).to(scan_dtype(u))
-    low_rank, bc = projected.split([delta_proj.shape[2], 2 * A.shape[2]], 2)
+        return cpu_projected_scan(wide, last_gain, weights, packing).to(scan_dtype(u))
+    x_proj, delta_proj, A_log, D, delta_bias = (torch.stack(each) for each in zip(*weights, strict=True))
+    low_rank, bc = (u @ x_proj.mT).split([delta_proj.shape[2], 2 * A_log.shape[1]], 2)
     if last_gain is not None:
-        low_rank = low_rank * torch.stack([torch.ones_like(last_gain)] * (len(u) - 1) + [last_gain])
-    return selective_scan(u, low_rank @ delta_proj.mT, bc, A, D, delta_bias, packing)
+        low_rank = low_rank * torch.stack([torch.ones_like(last_gain)] * (len(weights) - 1) + [last_gain])
+    return selective_scan(u, low_rank @ delta_proj.mT, bc, -A_log.exp().mT, D, delta_bias, packing)
 
 
 def selective_scan_reference(

@@ -3,7 +3,7 @@
 from numpy import ndarray
 from torch import Tensor
 
-from .simd import compiled
+from .compiling import compiled
 
 
 @compiled

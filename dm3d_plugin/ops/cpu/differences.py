@@ -7,7 +7,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from .checks import check_index, check_shapes
-from .simd import LANES, absolute, add_to, compiled, full, load, store, where_less
+from .compiling import compiled
+from .simd import LANES, absolute, add_to, full, load, store, where_less
 from .threads import run_tasks, shards, strided
 
 

@@ -9,8 +9,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from .checks import check_shapes
-from .simd import LANES, add_to, compiled, full, inlined, load, scratch, sigmoid, silu_slope, store
-from .threads import run_tasks, shards, strided
+from .compiling import compiled, inlined
+from .simd import LANES, add_to, full, load, scratch, sigmoid, silu_slope, store
+from .threads import add_up, run_tasks, shards, strided
 
 ROWS = 16
 
@@ -131,4 +132,4 @@ class GatedMix(torch.autograd.Function):
         dscanned, dgates = scanned.new_empty(scanned.shape), dy.new_empty(2, *dy.shape)
         dweight, inputs = dy.new_zeros(len(tasks), *padded.shape), (scanned, strided(gate0), strided(gate1), padded)
         run_tasks(_backward, tasks, ctx.work, *inputs, dy, dscanned, dgates, dweight)
-        return dscanned, *dgates.unbind(), dweight.sum(0)[..., : weight.shape[2]]
+        return dscanned, *dgates.unbind(), add_up(dweight)[..., : weight.shape[2]]

@@ -9,8 +9,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from .checks import check_index, check_shapes
-from .simd import LANES, add_to, compiled, exp, full, inlined, load, store, total
-from .threads import run_tasks, shards
+from .compiling import compiled, inlined
+from .simd import LANES, add_to, exp, full, load, store, total
+from .threads import add_up, run_tasks, shards
 
 
 @inlined
@@ -22,10 +23,10 @@ def _squared_distance(vectors: ndarray, shift: ndarray, row: int, j: int) -> flo
 
 
 @inlined
-def _dot(a: ndarray, row: int, b: ndarray, other: int, first: int, last: int) -> float:
+def _dot(a: ndarray, b: ndarray, row: int) -> float:
     products = full(0)
-    for c in range(first, last, LANES):
-        products += load(a, (row, c)) * load(b, (other, c))
+    for c in range(0, a.shape[1], LANES):
+        products += load(a, (row, c)) * load(b, (row, c))
     return total(products)
 
 
@@ -40,7 +41,7 @@ def _forward(
         for row in range(start, end):
             top, sums = -np.inf, full(0)
             for j in range(count):
-                weight[row, j] = -_squared_distance(vectors, shift, row, j) / width
+                weight[row, j] = -_squared_distance(vectors, shift, row, j) * (1 / width)
                 top = max(top, weight[row, j])
             for j in range(0, count, LANES):
                 store(weight, (row, j), exp(load(weight, (row, j)) - top))
@@ -49,7 +50,7 @@ def _forward(
                 store(weight, (row, j), load(weight, (row, j)) / total(sums))
         for row in range(start, end):
             has_own = len(keeps_own) and keeps_own[row, 0]
-            own_weight = 1 / (1 + math.exp(-math.sqrt(_dot(source, row, source, row, 0, channels)))) if has_own else 0
+            own_weight = 1 / (1 + math.exp(-math.sqrt(_dot(source, source, row)))) if has_own else 0
             for c in range(0, channels, LANES):
                 gathered = load(source, (row, c)) * own_weight if has_own else full(0)
                 for j in range(count):
@@ -62,25 +63,29 @@ def _backward(
     tasks: ndarray, source: ndarray, index: ndarray, vectors: ndarray, shift: ndarray, keeps_own: ndarray,
     weight: ndarray, width: float, dy: ndarray, dsource: ndarray, dshift: ndarray, dwidth: ndarray,
 ) -> None:  # fmt: skip
-    count, channels = index.shape[1], source.shape[1]
-    dweight = np.empty(count)
+    count, dweight = index.shape[1], np.empty(index.shape[1])
     for shard, first, last in tasks:
         for row in range(len(index)):
             mean, weights = 0.0, 0.0
             for j in range(count):
-                dweight[j] = _dot(dy, row, source, index[row, j], first, last)
-                mean, weights = mean + dweight[j] * weight[row, j], weights + weight[row, j]
+                other, factor, products = index[row, j], weight[row, j], full(0)
+                dweight[j] = 0
+                if factor == 0:  # as half of a narrow window's are
+                    continue
                 for c in range(first, last, LANES):
-                    add_to(dsource, (index[row, j], c), load(dy, (row, c)) * weight[row, j])
+                    products += load(dy, (row, c)) * load(source, (other, c))
+                    add_to(dsource, (other, c), load(dy, (row, c)) * factor)
+                dweight[j] = total(products)
+                mean, weights = mean + dweight[j] * factor, weights + factor
             for j in range(count):
-                dsquared = (mean / weights - dweight[j]) * weight[row, j] / width
-                dwidth[shard] -= dsquared * _squared_distance(vectors, shift, row, j) / width
+                dsquared = (mean / weights - dweight[j]) * weight[row, j] * (1 / width)
+                dwidth[shard] -= dsquared * _squared_distance(vectors, shift, row, j) * (1 / width)
                 for axis in range(shift.shape[1]):
                     dshift[shard, row, axis] += 2 * dsquared * (shift[row, axis] - vectors[row, j, axis])
             if len(keeps_own) and keeps_own[row, 0]:
-                norm = math.sqrt(_dot(source, row, source, row, 0, channels))
+                norm = math.sqrt(_dot(source, source, row))
                 own_weight = 1 / (1 + math.exp(-norm))
-                radial = _dot(dy, row, source, row, 0, channels) * own_weight * (1 - own_weight) / norm if norm else 0
+                radial = _dot(dy, source, row) * own_weight * (1 - own_weight) / norm if norm else 0
                 for c in range(first, last, LANES):
                     add_to(dsource, (row, c), load(dy, (row, c)) * own_weight + load(source, (row, c)) * radial)
 
@@ -111,4 +116,4 @@ class GaussianGather(torch.autograd.Function):
             np.zeros(len(tasks)),
         )
         run_tasks(_backward, tasks, ctx.work, *saved, ctx.width, dy, dsource, dshift, dwidth)
-        return dy.new_full((), dwidth.sum()), dsource, None, None, dshift.sum(0), None
+        return dy.new_full((), dwidth.sum()), dsource, None, None, add_up(dshift), None

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ..contract import FLAT_VARIANCE, SPREAD_EPSILON
 from .checks import check_index, check_shapes
-from .simd import LANES, Vector, add_to, compiled, exp, full, inlined, load, maximum, scratch, store, total
+from .compiling import compiled, inlined
+from .simd import LANES, Vector, add_to, exp, full, load, maximum, scratch, store, total
 from .threads import cloud_tasks, run_tasks, shards
 
 FEATURE, SCORE, WEIGHT = range(3)  # what is held for each edge of a row

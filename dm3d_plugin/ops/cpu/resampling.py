@@ -7,8 +7,9 @@ from numpy import ndarray
 from torch import Tensor
 
 from .checks import check_index
-from .simd import LANES, add_to, compiled, full, load, store, total
-from .threads import run_tasks, shards
+from .compiling import compiled
+from .simd import LANES, add_to, full, load, store, total
+from .threads import add_up, run_tasks, shards
 
 
 @compiled
@@ -53,4 +54,4 @@ class WeightedGather(torch.autograd.Function):
         tasks = shards(source.shape[1], ctx.work, LANES)
         dsource, dweight = source.new_zeros(source.shape), weight.new_empty(len(tasks), *weight.shape)
         run_tasks(_backward, tasks, ctx.work, source, weight, index, dy, dsource, dweight)
-        return dsource, dweight.sum(0), None
+        return dsource, add_up(dweight), None

@@ -4,6 +4,7 @@ A task takes a block of channels through one sequence, a chunk of rows at a time
 of channels stays in a register. The backward pass recomputes a chunk's states from those that were kept at its start.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, product
 from typing import Any
@@ -15,12 +16,13 @@ from torch import Tensor
 
 from ..packing import Packing
 from .checks import check_shapes
-from .simd import LANES, LOG2E, add_to, compiled, exp2, full, inlined, load, scratch, sigmoid, softplus, store, total
-from .threads import run_tasks
+from .compiling import compiled, inlined
+from .simd import LANES, LOG2E, add_to, exp2, full, load, scratch, softplus, store, total
+from .threads import add_up, run_tasks
 
 BLOCK, CHUNK = 256, 16  # channels of a task; rows between kept states
 # What is held for each row of a chunk. The drive is delta * u.
-RAW, DELTA, DRIVE, Y, DDELTA, DDRIVE, DECAY, KEPT = range(8)
+RAW, DELTA, DRIVE, Y, DECAY, KEPT, DDELTA, DDRIVE = range(8)
 
 
 @inlined
@@ -34,19 +36,24 @@ def _low_rank(bc: ndarray, gain: ndarray, path: int, origin: int, rows: int, low
 @inlined
 def _deltas(
     u: ndarray, bias: ndarray, raw: ndarray, proj: ndarray, low: ndarray, path: int, origin: int, rows: int, e: int,
-    held: ndarray,
+    held: ndarray, with_slope: bool,
 ) -> None:  # fmt: skip
-    """Fills in RAW, DELTA and DRIVE for the channels from `e` on."""
+    """Fills in DELTA and DRIVE for the channels from `e` on; and, if asked, puts the slope of softplus in RAW."""
     b = load(bias, (path, e))
     for k in range(rows):
         store(held, (k, RAW), b + load(raw, (path, origin + k, e)) if len(raw) else b)
         store(held, (k, DRIVE), load(u, (path, origin + k, e)))
-    for r in range(len(low)):
-        w = load(proj, (path, r, e))
-        for k in range(rows):
-            add_to(held, (k, RAW), w * low[r, k])
+    for k in range(0, rows, 2):
+        even, odd = load(held, (k, RAW)), load(held, (k + 1, RAW))
+        for r in range(len(low)):
+            w = load(proj, (path, r, e))
+            even, odd = even + w * low[r, k], odd + w * low[r, k + 1]
+        store(held, (k, RAW), even)
+        store(held, (k + 1, RAW), odd)
     for k in range(rows):
-        delta = softplus(load(held, (k, RAW)))
+        delta, slope = softplus(load(held, (k, RAW)))
+        if with_slope:
+            store(held, (k, RAW), slope)
         store(held, (k, DELTA), delta)
         store(held, (k, DRIVE), delta * load(held, (k, DRIVE)))
 
@@ -57,14 +64,14 @@ def _forward(
     gain: ndarray, kept: ndarray, y: ndarray,
 ) -> None:  # fmt: skip
     states, rank = A.shape[1], proj.shape[1]
-    held, carried, low = scratch(CHUNK, 4), scratch(BLOCK // LANES, states), np.empty((rank, CHUNK), np.float32)
+    held, carried, low = scratch(CHUNK, 5), scratch(BLOCK // LANES, states), np.zeros((rank, CHUNK), np.float32)
     for task in range(len(tasks)):
         path, first, _, start, end, slot = tasks[task]
         for origin in range(start, end, CHUNK):
             rows = min(CHUNK, end - origin)
             _low_rank(bc, gain, path, origin, rows, low)
             for v, e in enumerate(range(first, min(first + BLOCK, A.shape[2]), LANES)):
-                _deltas(u, bias, raw, proj, low, path, origin, rows, e, held)
+                _deltas(u, bias, raw, proj, low, path, origin, rows, e, held, False)
                 for k in range(rows):
                     store(held, (k, Y), load(D, (path, e)) * load(u, (path, origin + k, e)))
                 for n in range(states):
@@ -73,9 +80,10 @@ def _forward(
                     if len(kept):
                         store(kept, (path, slot, n, e), state)
                     for k in range(rows):
+                        store(held, (k, DECAY), exp2(load(held, (k, DELTA)) * binary_a))
+                    for k in range(rows):
                         t = np.uintp(origin + k)
-                        decay = exp2(load(held, (k, DELTA)) * binary_a)
-                        state = decay * state + load(held, (k, DRIVE)) * bc[path, t, rank + n]
+                        state = load(held, (k, DECAY)) * state + load(held, (k, DRIVE)) * bc[path, t, rank + n]
                         add_to(held, (k, Y), state * bc[path, t, rank + states + n])
                     store(carried, (v, n), state)
                 for k in range(rows):
@@ -90,7 +98,7 @@ def _backward(
     dweights: ndarray,
 ) -> None:  # fmt: skip
     states, rank = A.shape[1], proj.shape[1]
-    held, carried, low = scratch(CHUNK, 8), scratch(BLOCK // LANES, states), np.empty((rank, CHUNK), np.float32)
+    held, carried, low = scratch(CHUNK, 8), scratch(BLOCK // LANES, states), np.zeros((rank, CHUNK), np.float32)
     sums = scratch(bc.shape[2], CHUNK)  # the gradient of bc, before the sum over the lanes
     for task in range(len(tasks)):
         path, first, sequence, start, end, slot = tasks[task]
@@ -99,7 +107,7 @@ def _backward(
             rows = min(CHUNK, end - origin)
             _low_rank(bc, gain, path, origin, rows, low)
             for v, e in enumerate(range(first, min(first + BLOCK, A.shape[2]), LANES)):
-                _deltas(u, bias, raw, proj, low, path, origin, rows, e, held)
+                _deltas(u, bias, raw, proj, low, path, origin, rows, e, held, True)
                 for k in range(rows):
                     store(held, (k, Y), load(dy, (path, origin + k, e)))
                     store(held, (k, DDELTA), full(0))
@@ -129,7 +137,7 @@ def _backward(
                 for k in range(rows):
                     at, ddrive, dy_t = (path, origin + k, e), load(held, (k, DDRIVE)), load(held, (k, Y))
                     x = load(u, at)
-                    draw_t = (load(held, (k, DDELTA)) + ddrive * x) * sigmoid(load(held, (k, RAW)))
+                    draw_t = (load(held, (k, DDELTA)) + ddrive * x) * load(held, (k, RAW))
                     store(held, (k, DDELTA), draw_t)
                     if len(draw):
                         store(draw, at, draw_t)
@@ -162,43 +170,86 @@ def _plan(sizes: tuple[int, ...], paths: int, channels: int) -> tuple[ndarray, i
     return np.array([(path, first, i, bounds[i], bounds[i + 1], slots[i]) for first, path, i in work]), slots[-1]
 
 
-class _Scan(torch.autograd.Function):
-    """The inputs are those of the loops. An absent `raw`, `proj` or `gain` is empty."""
+def _run_forward(ctx: Any, sizes: tuple[int, ...], keeps_states: bool, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """y and the kept states. `inputs` are the loops' from `u` to `gain`. An absent `raw`, `proj` or `gain` is empty."""
+    u, (paths, states, channels) = inputs[0], inputs[2].shape
+    (ctx.tasks, chunks), ctx.sequences = _plan(sizes, paths, channels), len(sizes)
+    y, kept = u.new_empty(u.shape), u.new_empty(paths * keeps_states, chunks, states, channels)
+    run_tasks(_forward, ctx.tasks, u.numel() * states, *inputs, kept, y)
+    return y, kept
 
+
+def _run_backward(ctx: Any, saved: Sequence[Tensor], dy: Tensor) -> tuple[Tensor, ...]:
+    """The gradients of `u` to `gain`, which `saved` holds, with the kept states."""
+    u, bc, A, _, _, raw, proj, gain, _ = saved
+    (paths, states, channels), blocks = A.shape, -(-A.shape[2] // BLOCK)
+    du, draw = u.new_empty(u.shape), u.new_empty(raw.shape)
+    dbc, dgain = u.new_empty(blocks, *bc.shape), u.new_zeros(blocks, *gain.shape)
+    parts = u.new_zeros(ctx.sequences, paths, states + 2 + proj.shape[1], channels)
+    run_tasks(_backward, ctx.tasks, u.numel() * states, *saved, dy, du, draw, dbc, dgain, parts)
+    da, dvectors, dproj = parts.sum(0).split_with_sizes([states, 2, proj.shape[1]], 1)
+    return du, add_up(dbc), da, *dvectors.unbind(1), draw, dproj, add_up(dgain)
+
+
+class _Scan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sizes: tuple[int, ...], keeps_states: bool, *inputs: Tensor) -> Tensor:
-        u, (paths, states, channels) = inputs[0], inputs[2].shape
-        ctx.tasks, chunks = _plan(sizes, paths, channels)
-        y, kept = u.new_empty(u.shape), u.new_empty(paths * keeps_states, chunks, states, channels)
-        run_tasks(_forward, ctx.tasks, u.numel() * states, *inputs, kept, y)
-        ctx.sequences = len(sizes)
+        y, kept = _run_forward(ctx, sizes, keeps_states, *inputs)
         ctx.save_for_backward(*inputs, kept)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        u, bc, A, _, _, raw, proj, gain, _ = saved = ctx.saved_tensors
-        (paths, states, channels), rank = A.shape, proj.shape[1]
-        du, draw, blocks = u.new_empty(u.shape), u.new_empty(raw.shape), -(-channels // BLOCK)
-        dbc, dgain = u.new_empty(blocks, *bc.shape), u.new_zeros(blocks, *gain.shape)
-        dweights = A.new_zeros(ctx.sequences, paths, states + 2 + rank, channels)
-        run_tasks(_backward, ctx.tasks, u.numel() * states, *saved, dy, du, draw, dbc, dgain, dweights)
-        da, dvectors, dproj = dweights.sum(0).split_with_sizes([states, 2, rank], 1)
-        return None, None, du, dbc.sum(0), da, *dvectors.unbind(1), draw, dproj, dgain.sum(0)
+        return None, None, *_run_backward(ctx, ctx.saved_tensors, dy)
 
 
-def cpu_scan(
-    u: Tensor, bc: Tensor, A: Tensor, D: Tensor, delta_bias: Tensor, packing: Packing, raw_delta: Tensor | None,
-    delta_proj: Tensor | None = None, last_gain: Tensor | None = None,
-) -> Tensor:  # fmt: skip
-    """`selective_scan` in float32; or, with a `delta_proj` and its factor at the front of `bc`, `projected_scan`."""
-    (paths, channels, states), rows = A.shape, packing.rows
-    raw = u.new_empty(0, 0, 0) if raw_delta is None else raw_delta
-    proj = u.new_empty(paths, 0, channels) if delta_proj is None else delta_proj.mT
-    gain = u.new_empty(0, 1) if last_gain is None else last_gain
-    check_shapes((u, (paths, rows, channels)), (bc, (paths, rows, proj.shape[1] + 2 * states)))
-    check_shapes((proj, (paths, proj.shape[1], channels)), (D, (paths, channels)), (delta_bias, D.shape))
-    check_shapes((gain, (gain.shape[0] and rows, 1)))
-    inputs = [each.float().contiguous() for each in (u, bc, A.mT, D, delta_bias, raw, proj, gain)]
-    return _Scan.apply(packing.sizes, torch.is_grad_enabled(), *inputs)
+class _ProjectedScan(torch.autograd.Function):
+    """`weights` are all paths' `x_proj`, then all their `delta_proj`, and so on."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, sizes: tuple[int, ...], keeps_states: bool, u: Tensor, gain: Tensor, *weights: Tensor
+    ) -> Tensor:
+        paths, rows, channels = u.shape
+        x_proj, proj, A, D, bias = (torch.stack(weights[i : i + paths]).float() for i in range(0, 5 * paths, paths))
+        states, rank = A.shape[1], proj.shape[2]
+        check_shapes((x_proj, (paths, rank + 2 * states, channels)), (proj, (paths, channels, rank)))
+        check_shapes((A, (paths, states, channels)), (D, (paths, channels)), (bias, D.shape))
+        check_shapes((gain, (gain.shape[0] and rows, 1)))
+        # A product with `out` stays in float32 under autocast.
+        bc = torch.bmm(u, x_proj.mT, out=u.new_empty(paths, rows, rank + 2 * states))
+        inputs = u, bc, A.exp_().neg_(), D, bias, u.new_empty(0, 0, 0), proj.mT.contiguous(), gain
+        y, kept = _run_forward(ctx, sizes, keeps_states, *inputs)
+        ctx.save_for_backward(x_proj, *inputs, kept)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x_proj, *saved = ctx.saved_tensors
+        du, dbc, da, dd, dbias, _, dproj, dgain = _run_backward(ctx, saved, dy)
+        stacks = (
+            torch.bmm(dbc.mT, saved[0], out=torch.empty_like(x_proj)),
+            dproj.mT.contiguous(),
+            da * saved[2],
+            dd,
+            dbias,
+        )
+        return None, None, du.baddbmm_(dbc, x_proj), dgain, *(each for stack in stacks for each in stack.unbind())
+
+
+def cpu_scan(inputs: list[Tensor], packing: Packing) -> Tensor:
+    """`inputs` are those of `selective_scan`, in float32."""
+    u, raw_delta, bc, A, D, delta_bias = inputs
+    absent = u.new_empty(len(u), 0, u.shape[2]), u.new_empty(0, 1)
+    return _Scan.apply(packing.sizes, torch.is_grad_enabled(), u, bc, A.mT, D, delta_bias, raw_delta, *absent)
+
+
+def cpu_projected_scan(
+    u: Tensor, last_gain: Tensor | None, weights: Sequence[Sequence[Tensor]], packing: Packing
+) -> Tensor:
+    check_shapes((u, (len(weights), packing.rows, u.shape[2])))
+    gain = u.new_empty(0, 1) if last_gain is None else last_gain.float()
+    flat = (each for kind in zip(*weights, strict=True) for each in kind)
+    return _ProjectedScan.apply(packing.sizes, torch.is_grad_enabled(), u, gain, *flat)

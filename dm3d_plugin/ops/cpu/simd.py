@@ -10,7 +10,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -18,12 +17,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 from numpy import ndarray
 
+from .compiling import inlined
+
 LANES = 16
 LOG2E = 1.4426950408889634
 Vector = Any  # it exists only in compiled code
-
-compiled: Any = numba.njit(nogil=True, cache=True, error_model="numpy")
-inlined: Any = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
@@ -213,9 +211,10 @@ def silu_slope(x: Vector, its_sigmoid: Vector) -> Vector:
 
 
 @inlined
-def softplus(x: Vector) -> Vector:
+def softplus(x: Vector) -> tuple[Vector, Vector]:
+    """log(1 + e^x), and its slope."""
     e = exp2(absolute(x) * -LOG2E)
-    s = e / (2 + e)  # log(1 + e) = 2 atanh(s)
-    z = s * s
-    series = 2 + z * (2 / 3 + z * (2 / 5 + z * (2 / 7 + z * (2 / 9 + z * (2 / 11 + z * (2 / 13))))))
-    return maximum(x, full(0)) + s * series
+    # A least-squares fit of log(1 + e) / e on [0, 1], good to 3e-7.
+    low = (1 - e * 0.49997927) + e * e * (0.33279557 - e * 0.24509302)
+    high = (0.17768453 - e * 0.1078741) + e * e * (0.044156915 - e * 0.0085435639)
+    return maximum(x, full(0)) + e * (low + (e * e) * (e * e) * high), where_less(x, 0, e, 1) / (1 + e)

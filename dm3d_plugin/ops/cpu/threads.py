@@ -52,3 +52,8 @@ def run_tasks(loop: Callable[..., None], tasks: ndarray, work: int, *arguments: 
     loop(tasks[::threads].copy(), *arrays)
     for other in others:
         other.result()
+
+
+def add_up(parts: Tensor) -> Tensor:
+    """The sum of the tasks' partial sums [tasks, ...]."""
+    return parts.sum(0) if parts.shape[0] > 1 else parts[0]
