@@ -76,6 +76,6 @@ class Deformation(nn.Module):
         if self.resampling:
             f = self.resampling(f, displacement, geometry)
         if self.reordering:
-            shift = shift * self.reordering.reach
+            shift = shift if self.reordering.reach == 1 else shift * self.reordering.reach
             f = self.reordering(f, shift, geometry)
         return Deformed(f, self.gain(displacement, geometry) if self.gain else None, displacement, shift)

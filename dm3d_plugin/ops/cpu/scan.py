@@ -18,7 +18,7 @@ from ..packing import Packing
 from .checks import check_shapes
 from .compiling import compiled, inlined
 from .simd import LANES, LOG2E, add_to, exp2, full, load, scratch, softplus, store, total
-from .threads import add_up, run_tasks
+from .threads import add_up, run_tasks, thread_count
 
 BLOCK, CHUNK = 256, 16  # channels of a task; rows between kept states
 # What is held for each row of a chunk. The drive is delta * u.
@@ -66,7 +66,7 @@ def _forward(
     states, rank = A.shape[1], proj.shape[1]
     held, carried, low = scratch(CHUNK, 5), scratch(BLOCK // LANES, states), np.zeros((rank, CHUNK), np.float32)
     for task in range(len(tasks)):
-        path, first, _, start, end, slot = tasks[task]
+        _, path, first, start, end, slot = tasks[task]
         for origin in range(start, end, CHUNK):
             rows = min(CHUNK, end - origin)
             _low_rank(bc, gain, path, origin, rows, low)
@@ -77,8 +77,8 @@ def _forward(
                 for n in range(states):
                     binary_a = load(A, (path, n, e)) * LOG2E
                     state = load(carried, (v, n)) if origin > start else full(0)
-                    if len(kept):
-                        store(kept, (path, slot, n, e), state)
+                    if len(kept) and origin > start:
+                        store(kept, (path, slot + (origin - start) // CHUNK - 1, n, e), state)
                     for k in range(rows):
                         store(held, (k, DECAY), exp2(load(held, (k, DELTA)) * binary_a))
                     for k in range(rows):
@@ -88,7 +88,6 @@ def _forward(
                     store(carried, (v, n), state)
                 for k in range(rows):
                     store(y, (path, origin + k, e), load(held, (k, Y)))
-            slot += 1
 
 
 @compiled
@@ -100,8 +99,9 @@ def _backward(
     states, rank = A.shape[1], proj.shape[1]
     held, carried, low = scratch(CHUNK, 8), scratch(BLOCK // LANES, states), np.zeros((rank, CHUNK), np.float32)
     sums = scratch(bc.shape[2], CHUNK)  # the gradient of bc, before the sum over the lanes
+    thread = tasks[0, 0]
     for task in range(len(tasks)):
-        path, first, sequence, start, end, slot = tasks[task]
+        _, path, first, start, end, slot = tasks[task]
         for chunk in range((end - start - 1) // CHUNK, -1, -1):
             origin = start + chunk * CHUNK
             rows = min(CHUNK, end - origin)
@@ -113,7 +113,7 @@ def _backward(
                     store(held, (k, DDELTA), full(0))
                     store(held, (k, DDRIVE), full(0))
                 for n in range(states):
-                    a, state = load(A, (path, n, e)), load(kept, (path, slot + chunk, n, e))
+                    a, state = load(A, (path, n, e)), load(kept, (path, slot + chunk - 1, n, e)) if chunk else full(0)
                     binary_a = a * LOG2E
                     for k in range(rows):
                         decay = exp2(load(held, (k, DELTA)) * binary_a)
@@ -132,7 +132,7 @@ def _backward(
                         da += dexponent * load(held, (k, DELTA))
                         adjoint *= load(held, (k, DECAY))
                     store(carried, (v, n), adjoint)
-                    add_to(dweights, (sequence, path, n, e), da)
+                    add_to(dweights, (thread, path, n, e), da)
                 d, dd, dbias = load(D, (path, e)), full(0), full(0)
                 for k in range(rows):
                     at, ddrive, dy_t = (path, origin + k, e), load(held, (k, DDRIVE)), load(held, (k, Y))
@@ -143,14 +143,14 @@ def _backward(
                         store(draw, at, draw_t)
                     store(du, at, ddrive * load(held, (k, DELTA)) + dy_t * d)
                     dd, dbias = dd + dy_t * x, dbias + draw_t
-                add_to(dweights, (sequence, path, states, e), dd)
-                add_to(dweights, (sequence, path, states + 1, e), dbias)
+                add_to(dweights, (thread, path, states, e), dd)
+                add_to(dweights, (thread, path, states + 1, e), dbias)
                 for r in range(rank):
                     w, dw = load(proj, (path, r, e)), full(0)
                     for k in range(rows):
                         add_to(sums, (r, k), load(held, (k, DDELTA)) * w)
                         dw += load(held, (k, DDELTA)) * low[r, k]
-                    add_to(dweights, (sequence, path, states + 2 + r, e), dw)
+                    add_to(dweights, (thread, path, states + 2 + r, e), dw)
             for k in range(rows):
                 t = np.uintp(origin + k)
                 for n in range(len(sums)):
@@ -164,16 +164,16 @@ def _backward(
 
 @lru_cache(maxsize=8)
 def _plan(sizes: tuple[int, ...], paths: int, channels: int) -> tuple[ndarray, int]:
-    """The tasks, and the number of chunks in a path."""
-    bounds, slots = [0, *accumulate(sizes)], [0, *accumulate(-(-size // CHUNK) for size in sizes)]
-    work = product(range(0, channels, BLOCK), range(paths), range(len(sizes)))
-    return np.array([(path, first, i, bounds[i], bounds[i + 1], slots[i]) for first, path, i in work]), slots[-1]
+    """The tasks, and the number of states that a path keeps: one for each chunk but the first of a sequence."""
+    bounds, slots = [0, *accumulate(sizes)], [0, *accumulate((size - 1) // CHUNK for size in sizes)]
+    work = enumerate(product(range(0, channels, BLOCK), range(paths), range(len(sizes))))
+    return np.array([(n, path, first, *bounds[i : i + 2], slots[i]) for n, (first, path, i) in work]), slots[-1]
 
 
 def _run_forward(ctx: Any, sizes: tuple[int, ...], keeps_states: bool, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """y and the kept states. `inputs` are the loops' from `u` to `gain`. An absent `raw`, `proj` or `gain` is empty."""
     u, (paths, states, channels) = inputs[0], inputs[2].shape
-    (ctx.tasks, chunks), ctx.sequences = _plan(sizes, paths, channels), len(sizes)
+    ctx.tasks, chunks = _plan(sizes, paths, channels)
     y, kept = u.new_empty(u.shape), u.new_empty(paths * keeps_states, chunks, states, channels)
     run_tasks(_forward, ctx.tasks, u.numel() * states, *inputs, kept, y)
     return y, kept
@@ -185,9 +185,10 @@ def _run_backward(ctx: Any, saved: Sequence[Tensor], dy: Tensor) -> tuple[Tensor
     (paths, states, channels), blocks = A.shape, -(-A.shape[2] // BLOCK)
     du, draw = u.new_empty(u.shape), u.new_empty(raw.shape)
     dbc, dgain = u.new_empty(blocks, *bc.shape), u.new_zeros(blocks, *gain.shape)
-    parts = u.new_zeros(ctx.sequences, paths, states + 2 + proj.shape[1], channels)
-    run_tasks(_backward, ctx.tasks, u.numel() * states, *saved, dy, du, draw, dbc, dgain, parts)
-    da, dvectors, dproj = parts.sum(0).split_with_sizes([states, 2, proj.shape[1]], 1)
+    work = u.numel() * states
+    parts = u.new_zeros(thread_count(len(ctx.tasks), work), paths, states + 2 + proj.shape[1], channels)
+    run_tasks(_backward, ctx.tasks, work, *saved, dy, du, draw, dbc, dgain, parts)
+    da, dvectors, dproj = add_up(parts).split_with_sizes([states, 2, proj.shape[1]], 1)
     return du, add_up(dbc), da, *dvectors.unbind(1), draw, dproj, add_up(dgain)
 
 

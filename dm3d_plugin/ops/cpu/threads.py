@@ -20,14 +20,15 @@ def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count())
 
 
-def _threads(tasks: int, work: int) -> int:
+def thread_count(tasks: int, work: int) -> int:
+    """How many threads `run_tasks` uses. The first task that thread i gets is task i."""
     return max(1, min(torch.get_num_threads(), tasks, 1 + work // WORK_WORTH_A_THREAD))
 
 
 def shards(size: int, work: int, unit: int = 1) -> ndarray:
     """One task (number, start, end) for each thread that is worth using. They cut `size` at multiples of `unit`."""
     units = -(-size // unit)
-    count = _threads(units, work)
+    count = thread_count(units, work)
     return np.array([(i, units * i // count * unit, min(units * (i + 1) // count * unit, size)) for i in range(count)])
 
 
@@ -45,7 +46,7 @@ def strided(x: Tensor) -> ndarray:
 def run_tasks(loop: Callable[..., None], tasks: ndarray, work: int, *arguments: Tensor | ndarray | float) -> None:
     """Call `loop(some tasks, *arguments)` in up to as many threads as torch uses. `work` counts the innermost steps."""
     arrays = [each.contiguous().numpy(force=True) if isinstance(each, Tensor) else each for each in arguments]
-    threads = _threads(len(tasks), work)
+    threads = thread_count(len(tasks), work)
     if threads == 1:
         return loop(np.ascontiguousarray(tasks), *arrays)
     others = [_pool(os.getpid()).submit(loop, tasks[thread::threads].copy(), *arrays) for thread in range(1, threads)]
