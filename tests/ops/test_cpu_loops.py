@@ -29,7 +29,7 @@ def thread_count(request, monkeypatch):
 
 @pytest.fixture
 def geometry():
-    return Geometry.search(torch.rand(sum(SIZES), 3), Packing.from_sizes(SIZES, "cpu"), 9, True, radius=0.4)
+    return Geometry.search(torch.rand(sum(SIZES), 3), Packing.from_sizes(SIZES, "cpu"), 4, True, radius=0.4)
 
 
 def random(*shapes):
