@@ -26,7 +26,7 @@ def few_programs(backend, device, monkeypatch):
     if backend == "triton" and device.type == "cpu":
         from dm3d_plugin.ops.kernels import launch, scan
 
-        monkeypatch.setattr(launch.Tile, "shape", lambda tile, channels: (128, 128))
+        monkeypatch.setattr(launch.Tiling, "shape", lambda tile, channels: (128, 128))
         monkeypatch.setattr(scan, "BLOCK", 128)
         monkeypatch.setattr(scan, "WARPS_TO_FILL", 1)
 

@@ -6,7 +6,8 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
-from .simd import LANES, absolute, compiled, exp, load, store, where_less
+from .compiling import compiled
+from .simd import LANES, absolute, exp, load, store, where_less
 from .threads import run_tasks, shards
 
 

@@ -16,4 +16,5 @@ def compiled(loop: Callable[..., Any]) -> Any:
 
 def inlined(helper: Callable[..., Any]) -> Any:
     """A part of other loops, which Python cannot call."""
-    return numba.njit(helper, forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    no_wrappers: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # which are slow to compile
+    return numba.njit(helper, forceinline=True, error_model="numpy", **no_wrappers)

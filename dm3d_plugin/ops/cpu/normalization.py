@@ -7,7 +7,8 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..statistics import track_statistics
-from .simd import LANES, add_to, compiled, full, load, maximum, store, where_less
+from .compiling import compiled
+from .simd import LANES, add_to, full, load, maximum, store, where_less
 from .threads import run_tasks, shards
 
 ROWS_AT_ONCE = 32  # Their sums stay in registers, and so lose little to rounding.

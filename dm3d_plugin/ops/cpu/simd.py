@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 from numpy import ndarray
 
 from .compiling import inlined
@@ -22,6 +22,7 @@ from .compiling import inlined
 LANES = 16
 LOG2E = 1.4426950408889634
 Vector = Any  # it exists only in compiled code
+intrinsic: Any = extending.intrinsic
 
 _FLOATS, _INTEGERS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
