@@ -1,8 +1,5 @@
 """Farthest points and neighbour search on a CPU. No sum is reordered, so distances tie as on the other back ends."""
 
-from typing import Any
-
-import numba
 import numpy as np
 import torch
 from numpy import float32 as f32
@@ -10,16 +7,14 @@ from numpy import ndarray
 from torch import Tensor
 
 from ..packing import Packing
+from .compiling import compiled, inlined
 from .threads import cloud_tasks, run_tasks
 
 QUERIES_OF_A_TASK = 1024
 GROUPS = 32
 
-_compiled: Any = numba.njit(nogil=True, cache=True)
-_inlined: Any = numba.njit(forceinline=True)
 
-
-@_compiled
+@compiled
 def _squared_distances(axes: ndarray, start: int, x: f32, y: f32, z: f32, out: ndarray) -> None:
     xs, ys, zs = axes[0, start:], axes[1, start:], axes[2, start:]
     for i in range(len(out)):
@@ -27,7 +22,7 @@ def _squared_distances(axes: ndarray, start: int, x: f32, y: f32, z: f32, out: n
         out[i] = dx * dx + dy * dy + dz * dz
 
 
-@_compiled
+@compiled
 def _farthest(tasks: ndarray, axes: ndarray, chosen: ndarray) -> None:
     for cloud, start, end in tasks:
         distance, row = np.empty(end - start, f32), start
@@ -45,7 +40,7 @@ def _farthest(tasks: ndarray, axes: ndarray, chosen: ndarray) -> None:
                 row += 1
 
 
-@_compiled
+@compiled
 def _first_within(tasks: ndarray, query: ndarray, axes: ndarray, limit: float, found: ndarray) -> None:
     for first, last, start, end in tasks:
         distance = np.empty(end - start, f32)
@@ -59,7 +54,7 @@ def _first_within(tasks: ndarray, query: ndarray, axes: ndarray, limit: float, f
             found[q, filled:] = found[q, 0]
 
 
-@_compiled
+@compiled
 def _nearest(tasks: ndarray, query: ndarray, axes: ndarray, limit: float, found: ndarray) -> None:
     """The points are dealt into GROUPS. The k-th smallest of the groups' minima bounds the k-th distance.
 
@@ -89,7 +84,7 @@ def _nearest(tasks: ndarray, query: ndarray, axes: ndarray, limit: float, found:
                 found[q, j] = start + (best[j if j < size else 0] & 0xFFFFFFFF if size else 0)
 
 
-@_inlined
+@inlined
 def _bound(bits: ndarray, minima: ndarray, count: int, highest: np.uint32) -> np.uint32:
     for group in range(GROUPS):
         minima[group] = bits[0, group]
@@ -105,7 +100,7 @@ def _bound(bits: ndarray, minima: ndarray, count: int, highest: np.uint32) -> np
     return bound
 
 
-@_inlined
+@inlined
 def _smallest(keys: ndarray, best: ndarray) -> None:
     """Put the smallest of the distinct `keys` in order. The last slot of `best` takes those that are left over."""
     last = len(best) - 1

@@ -1,22 +1,18 @@
 """Searches among a grid's cells on a CPU, through a hash table of their keys."""
 
-from typing import Any
-
-import numba
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
+from .compiling import compiled
 from .threads import run_tasks
 
 ROWS_OF_A_TASK = 4096
 MIXER = -0x61C8864680B583EB  # 2 ** 64 over the golden ratio
 
-_compiled: Any = numba.njit(nogil=True, cache=True)
 
-
-@_compiled
+@compiled
 def _slot(table: ndarray, keys: ndarray, key: int) -> int:
     """Where `table` holds the first row with this key, or else an empty slot. Its length is a power of two."""
     slot = ((key ^ key >> 29) * MIXER >> 32) & (len(table) - 1)
@@ -25,13 +21,13 @@ def _slot(table: ndarray, keys: ndarray, key: int) -> int:
     return slot
 
 
-@_compiled
+@compiled
 def _fill(table: ndarray, keys: ndarray) -> None:
     for row in range(len(keys) - 1, -1, -1):
         table[_slot(table, keys, keys[row])] = row
 
 
-@_compiled
+@compiled
 def _find(tasks: ndarray, table: ndarray, keys: ndarray, wanted: ndarray, found: ndarray) -> None:
     for first, last in tasks:
         for row in range(first, last):
@@ -39,7 +35,7 @@ def _find(tasks: ndarray, table: ndarray, keys: ndarray, wanted: ndarray, found:
                 found[row, column] = table[_slot(table, keys, wanted[row, column])]
 
 
-@_compiled
+@compiled
 def _nearest(tasks: ndarray, starts: ndarray, adjacent: ndarray, places: ndarray, reach: int, found: ndarray) -> None:
     rows, ranks = np.empty(256, np.int64), np.empty(256, np.uint32)
     xs, ys, zs = np.empty(256, np.int32), np.empty(256, np.int32), np.empty(256, np.int32)

@@ -8,14 +8,13 @@ import torch
 from numpy import ndarray
 from torch import Tensor
 
+from .compiling import compiled
 from .threads import run_tasks
 
 ROWS_OF_A_TASK = 2048
 
-_compiled: Any = numba.njit(nogil=True, cache=True)
 
-
-@_compiled
+@compiled
 def _forward(tasks: ndarray, source: ndarray, index: ndarray, relative: bool, top: ndarray, winner: ndarray) -> None:
     """`winner` is empty if no gradient is needed."""
     channels, last = source.shape[1], index.shape[1] - 1
@@ -53,7 +52,7 @@ def _larger(value: float, row: int, other: float, other_row: int) -> tuple[float
     return other if wins else value, other_row if wins else row
 
 
-@_compiled
+@compiled
 def _backward(dy: ndarray, winner: ndarray, dx: ndarray) -> None:
     for row in range(dy.shape[0]):
         for c in range(dy.shape[1]):
