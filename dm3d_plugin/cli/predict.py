@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for scenes: the most that the model takes at once (default: 200000)",
     )
     parser.add_argument("--top", type=int, default=3, metavar="N", help="how many classes to give (default: 3)")
+    parser.add_argument("--features", action="store_true", help="also write a vector for each cloud or point, as .npy")
     parser.add_argument("--no-pictures", action="store_true", help="write the labelled clouds alone")
     parser.add_argument("--json", action="store_true", help="print a list with one object for each file that worked")
 
@@ -72,10 +73,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--top must be at least 1.")
     check_field_name(arguments.field)
     options = arguments.up, arguments.category, arguments.scale, arguments.tile_points
-    predictor = Predictor(model_from(arguments), *options, probabilities=False)
+    predictor = Predictor(model_from(arguments), *options, probabilities=False, features=arguments.features)
     if predictor.is_classifier and arguments.field:
         raise InputError("--field is for models that label each point. This one classifies whole files.")
-    out = arguments.out or (None if predictor.is_classifier else DEFAULT_OUT)
+    out = arguments.out or (None if predictor.is_classifier and not arguments.features else DEFAULT_OUT)
     paths, failures = _find(arguments.files)
     folder = out and OutputFolder(out, paths, arguments.overwrite, arguments.field)
     print(_introduction(predictor), file=sys.stderr)
@@ -92,6 +93,8 @@ def run(arguments: argparse.Namespace) -> int:
                 summary = result.summary(arguments.top) if isinstance(result, Classification) else result.summary()
                 if isinstance(result, Segmentation) and folder:
                     summary |= folder.write_segmentation(path, result, not arguments.no_pictures)
+                if result.features is not None and folder:
+                    summary["features"] = folder.write_features(path, result.features)
             except InputError as error:
                 print_error(str(error))
                 failures += 1
@@ -174,6 +177,9 @@ def _describe(summary: dict[str, Any]) -> str:
     lines += [text.format(summary[key]) for key, text in SCAN_LINES.items() if summary.get(key)]
     if "top" in summary:
         lines.append(", ".join(f"{each['label']} {each['probability']:.1%}" for each in summary["top"]))
+    if "features" in summary:
+        lines.append(f"Wrote {summary['features']}")
+    if "classes" not in summary:
         return "\n  ".join(lines)
     if "category" in summary:
         probability = summary["category_probability"]

@@ -1,7 +1,7 @@
 """Using a trained model on users' files."""
 
 from .inputs import model_input
-from .predictor import Predictor, predict
+from .predictor import Predictor, embed, predict
 from .results import Classification, Prediction, Segmentation
 
-__all__ = ["Classification", "Prediction", "Predictor", "Segmentation", "model_input", "predict"]
+__all__ = ["Classification", "Prediction", "Predictor", "Segmentation", "embed", "model_input", "predict"]

@@ -60,11 +60,6 @@ def check_up(card: ModelCard, up: str | None) -> None:
 def preprocessing_of(model: nn.Module) -> Configs:
     """The card's steps. Weights that record none, as the authors' do not, get those of the usual benchmarks."""
     card = card_of(model)
-    if card.kind.logits_key is None:
-        raise InputError(
-            "These weights come from pre-training, so they have no classes to predict. "
-            "Fine-tune them first, with `dm3d train --weights`."
-        )
     if card.preprocessing:
         return card.preprocessing
     if not card.is_for_objects or card.model["backbone"].get("in_channels", 3) != 3:

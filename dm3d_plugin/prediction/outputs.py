@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..atomic import atomic_path
 from ..data.files import Cloud, labelled_suffix, source_files, write_labelled
 from ..data.files.measured import Status
 from ..data.files.parts import COORD_FILE
@@ -47,6 +48,12 @@ class OutputFolder:
             title = f"{name}: {result.category}" if result.category else name
             written["picture"] = str(draw_segmentation(*_shown(result), result.names, result.up, picture_path, title))
         return written
+
+    def write_features(self, source: Path, features: np.ndarray) -> str:
+        [path] = self.claim(f"{self.stems[source]}_features", ".npy")
+        with atomic_path(path) as temporary:
+            np.save(temporary, features)
+        return str(path)
 
     def write_classes(self, summaries: Sequence[dict[str, Any]]) -> Path:
         """A table with a row for each classified file."""

@@ -14,6 +14,7 @@ from ..data.samples import OBJECT_POINTS, object_points
 from ..errors import InputError
 from . import inputs
 from .categories import category_names, find_category, infer_categories
+from .features import check_size, head_inputs
 from .inputs import Source, finite
 from .nearest import gather, nearest_rows
 from .results import Classification, Prediction, Segmentation, keeps_probabilities, label_names
@@ -45,17 +46,24 @@ class Predictor:
         scale: float | None = None,
         tile_points: int | None = None,
         probabilities: bool | None = None,
+        features: bool = False,
     ) -> None:
         self.model, self.card, self.up = model, inputs.card_of(model), up
         self.device = inputs.device_of(model)
+
+    if self.card.kind.logits_key is None and not features:
+        raise InputError(
+            "These weights come from pre-training, so they have no classes to predict. "
+            "Fine-tune them with `dm3d train --weights`, or ask for their --features."
+        )
         inputs.check_up(self.card, up)
         inputs.preprocessing_of(model)
         self.is_classifier = self.card.kind.labels_clouds
         self.categories = category_names(model)
         self.category = None if category is None else find_category(model, str(category))
-        self.probabilities, self.scenes = probabilities, None
+        self.probabilities, self.features, self.scenes = probabilities, features, None
         if not self.card.is_for_objects:
-            self.scenes = SceneLabeller(model, up, scale, tile_points, probabilities)
+            self.scenes = SceneLabeller(model, up, scale, tile_points, probabilities, features)
         elif scale is not None or tile_points is not None:
             raise InputError("A scale and tiles are for scenes. This model takes objects, whatever their size.")
 
@@ -115,21 +123,33 @@ class Predictor:
 
     def _objects(self, opened: list[Opened]) -> Sequence[Prediction]:
         joined, rows = inputs.object_batch(self.model, [item.sample for item in opened])
-        if self.is_classifier:
-            logits = finite(self.model(joined)["cls_logits"])
-            names = list(label_names(self.card, logits.shape[1]).values())
-            return [
-                Classification(cloud=item.cloud, notes=_notes(item), names=names, probabilities=probabilities)
-                for item, probabilities in zip(opened, logits.softmax(1).cpu().numpy(), strict=True)
-            ]
+        if self.card.kind.logits_key is None:
+            vectors = finite(self.model.get_submodule("backbone")(joined)).cpu().numpy()
+            pairs = zip(opened, vectors, strict=True)
+            return [Prediction(cloud=item.cloud, notes=_notes(item), features=vector) for item, vector in pairs]
         categories = self._categories(joined)
         if self.categories:
             joined["cls_token"] = torch.tensor([index for index, _ in categories], device=self.device)
-        logits = finite(self.model(joined)["seg_logits"])
-        clouds = logits.cpu().split(list(joined["sizes"]))
+        with head_inputs(self.model, self.features) as seen:
+            logits = finite(self.model(joined)[self.card.kind.logits_key]).cpu()
+        ends = np.cumsum([1] * len(opened) if self.is_classifier else joined["sizes"])
+        features: list[Any] = np.split(seen[0], ends[:-1]) if seen else [None] * len(opened)
+        if self.is_classifier:
+            names = list(label_names(self.card, logits.shape[1]).values())
+            return [
+                Classification(
+                    cloud=item.cloud,
+                    notes=_notes(item),
+                    names=names,
+                    probabilities=each,
+                    features=None if own is None else own[0],
+                )
+                for item, each, own in zip(opened, logits.softmax(1).numpy(), features, strict=True)
+            ]
+        clouds = logits.split(list(joined["sizes"]))
         return [
-            self._segmentation(item, item.seen.coord[kept], own, *category)
-            for item, kept, own, category in zip(opened, rows, clouds, categories, strict=True)
+            self._segmentation(item, item.seen.coord[kept], own, vectors, *category)
+            for item, kept, own, vectors, category in zip(opened, rows, clouds, features, categories, strict=True)
         ]
 
     def _categories(self, joined: batch.Batch) -> list[tuple[int | None, float | None]]:
@@ -144,6 +164,7 @@ class Predictor:
         item: Opened,
         coord: np.ndarray,  # [n, 3] the points that the model labelled
         logits: torch.Tensor,  # [n, classes]
+        features: np.ndarray | None,  # [n, C]
         category: int | None = None,
         probability: float | None = None,
     ) -> Segmentation:
@@ -153,6 +174,8 @@ class Predictor:
         probabilities, rows = logits[:, possible].softmax(1).numpy(), nearest_rows(coord, item.cloud.coord)
         labels = np.array([names[index][0] for index in possible], np.int32)[logits[:, possible].argmax(1).numpy()]
         keeps = keeps_probabilities(self.probabilities, len(rows), len(possible))
+        if features is not None:
+            check_size(len(rows), features.shape[1])
         is_guess = probability is not None and not self.card.category_probe
         return Segmentation(
             cloud=item.cloud,
@@ -160,6 +183,7 @@ class Predictor:
             labels=gather(labels, rows, files.UNLABELLED),
             confidence=gather(probabilities.max(axis=1), rows),
             probabilities=gather(probabilities, rows) if keeps else None,
+            features=None if features is None else gather(features, rows),
             names=dict(names[index] for index in possible),
             up=self.up or self.card.up or "z",
             category=None if category is None else self.categories[category],
@@ -191,6 +215,7 @@ def predict(model: nn.Module, source: Source | list[Source], **options: Any) -> 
       replaces the unit that a LAS file states.
     - `tile_points`: for scenes, the most points that the model takes at once, after its grid has thinned them.
     - `probabilities`: whether a `Segmentation` keeps them for every point. By default it does, up to 1 GB of them.
+    - `features`: whether the result also has the `features` that `embed` gives.
     """
     is_list = isinstance(source, list)
     results = []
@@ -199,3 +224,15 @@ def predict(model: nn.Module, source: Source | list[Source], **options: Any) -> 
             raise result
         results.append(result)
     return results if is_list else results[0]
+
+
+def embed(model: nn.Module, source: Source | list[Source], **options: Any) -> Any:
+    """The features that the model's head reads, in float32. The arguments are those of `predict`.
+
+    A classifier or pre-training weights give one vector [C] for the cloud. A segmenter gives [points, C], in the
+    cloud's order, with zeros for the points that a scan's model does not see. A list of sources gives a list.
+    """
+    results = predict(
+        model, source if isinstance(source, list) else [source], **options, features=True, probabilities=False
+    )
+    return [result.features for result in results] if isinstance(source, list) else results[0].features

@@ -29,6 +29,7 @@ class Prediction:
 
     cloud: Cloud = field(repr=False)  # as it was read
     notes: list[str] = field(default_factory=list)  # reasons to doubt the result
+    features: np.ndarray | None = field(default=None, repr=False)  # if asked for: [C], or [points, C] for a segmenter
 
     @property
     def points(self) -> int:

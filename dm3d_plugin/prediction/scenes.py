@@ -17,6 +17,7 @@ from ..data.samples import feature_scales, rotate_up, scene_points
 from ..data.tiles import MARGIN_CELLS, TILE_POINTS, Tile, cell_leaders, cut_into_tiles
 from ..data.transforms import TRANSFORMS, prepare_batch
 from ..errors import InputError
+from .features import check_size, head_inputs
 from .inputs import Source, card_of, device_of, finite, open_cloud, preprocessing_of, upright_sample
 from .nearest import gather, nearest_rows
 from .results import Segmentation, keeps_probabilities, label_names
@@ -52,6 +53,7 @@ class SceneLabeller:
         scale: float | None = None,
         tile_points: int | None = None,
         probabilities: bool | None = None,
+        features: bool = False,
     ) -> None:
         tile_points = TILE_POINTS if tile_points is None else tile_points
         if not isinstance(tile_points, int) or tile_points < SMALLEST_TILE:
@@ -59,7 +61,7 @@ class SceneLabeller:
         if scale is not None and not 0 < scale < np.inf:
             raise InputError(f"The scale must be a positive number, not {scale}.")
         self.model, self.card, self.tile_points, self.probabilities = model, card_of(model), tile_points, probabilities
-        self.up, self.scale = up, scale
+        self.up, self.scale, self.features = up, scale, features
         self.steps = [dict(step) for step in preprocessing_of(model)]
         if foreign := [step["type"] for step in self.steps if step["type"] not in TRANSFORMS]:
             raise InputError(f"The model was trained with Pointcept's {foreign[0]}, which only its own tester applies.")
@@ -101,6 +103,7 @@ class SceneLabeller:
         rows = nearest_rows(samples.coord, mesh.coord)
         result.labels, result.confidence = gather(result.labels, rows, UNLABELLED), gather(result.confidence, rows)
         result.probabilities = None if result.probabilities is None else gather(result.probabilities, rows)
+        result.features = None if result.features is None else gather(result.features, rows)
         return dataclasses.replace(result, status=None)
 
     def _label_points(self, cloud: files.Cloud, status: np.ndarray) -> Segmentation:
@@ -122,12 +125,15 @@ class SceneLabeller:
                 self.on_tile(done, len(tiles))
                 points = upright_sample(self.model, cloud.take(tile.rows).in_metres(), self.up, scales)
                 points["coord"] = points["coord"] * (self.scale or 1)
-                logits, cells = self.tile_logits(points)
+                with head_inputs(self.model, self.features) as seen:
+                    logits, cells = self.tile_logits(points)
                 of_cells = logits.softmax(1).cpu()
                 if not done:
                     names = label_names(self.card, count := of_cells.shape[1])
                     keeps = keeps_probabilities(self.probabilities, len(cloud), count)
                     probabilities = np.zeros((len(cloud), count), np.float32) if keeps else None
+                    check_size(len(cloud), seen[0].shape[1] if seen else 0)
+                    features = np.zeros((len(cloud), seen[0].shape[1]), np.float32) if seen else None
                 top, found = (each.numpy() for each in of_cells.max(1))
                 merit = top[cells] * tile.trust(points["coord"] - origin)
                 better = merit > best[tile.rows]
@@ -139,6 +145,8 @@ class SceneLabeller:
                 )
                 if probabilities is not None:
                     probabilities[rows] = of_cells.numpy()[cells]
+                if features is not None:
+                    features[rows] = seen[0][cells]
         except InputError as error:
             raise InputError(f"{cloud.source or 'The scene'}: {error}") from error
         self.on_tile(len(tiles), len(tiles))
@@ -150,6 +158,7 @@ class SceneLabeller:
             labels=labels,
             confidence=confidence,
             probabilities=probabilities,
+            features=features,
             names=names,
             up=self.up or self.card.up or "z",
             status=status,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -80,6 +81,8 @@ def find_clouds(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
 
 def is_result(path: Path) -> bool:
     """Whether `dm3d predict` wrote the file, judging by its header. One that cannot be read is no result."""
+    if re.search(r"_features(_\d+)?\.npy$", path.name):  # That format has no room for a mark.
+        return True
     suffix = path.suffix.lower()
     with suppress(InputError, OSError):
         if suffix in LAS_SUFFIXES and path.is_file():
