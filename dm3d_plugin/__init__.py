@@ -5,13 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .models import accelerate, build_model, load
-    from .prediction import predict
+    from .prediction import embed, predict
 
 __version__ = "0.2.0"
-__all__ = ["accelerate", "build_model", "load", "predict"]
+__all__ = ["accelerate", "build_model", "embed", "load", "predict"]
 
 # Resolved on first use, so that `dm3d --help` does not wait for torch.
-_HOMES = {"accelerate": ".models", "build_model": ".models", "load": ".models", "predict": ".prediction"}
+_HOMES = {
+    "accelerate": ".models",
+    "build_model": ".models",
+    "embed": ".prediction",
+    "load": ".models",
+    "predict": ".prediction",
+}
 
 
 def __getattr__(name: str) -> Any:

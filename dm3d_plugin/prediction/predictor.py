@@ -51,11 +51,11 @@ class Predictor:
         self.model, self.card, self.up = model, inputs.card_of(model), up
         self.device = inputs.device_of(model)
 
-    if self.card.kind.logits_key is None and not features:
-        raise InputError(
-            "These weights come from pre-training, so they have no classes to predict. "
-            "Fine-tune them with `dm3d train --weights`, or ask for their --features."
-        )
+        if self.card.kind.logits_key is None and not features:
+            raise InputError(
+                "These weights come from pre-training, so they have no classes to predict. "
+                "Fine-tune them with `dm3d train --weights`, or ask for their --features."
+            )
         inputs.check_up(self.card, up)
         inputs.preprocessing_of(model)
         self.is_classifier = self.card.kind.labels_clouds

@@ -2,12 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from dm3d_plugin import build_model, load, predict
+from dm3d_plugin import build_model, embed, load, predict
 from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.files import Cloud
 from dm3d_plugin.errors import InputError
 from dm3d_plugin.models.weights import ModelCard, save_weights
-from dm3d_plugin.prediction import embed
 from tests.experiments.shrinking import tiny_options
 from tests.own_files.data import terrain
 
