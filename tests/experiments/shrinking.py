@@ -2,7 +2,7 @@
 
 from dm3d_plugin.config.load import find_config, read_config
 from tests.experiments.data import write_folds, write_own_files, write_scanobjectnn
-from tests.scenes.data import TINY_SCENE_BACKBONE, write_nuscenes, write_s3dis, write_scannet
+from tests.scenes.data import CONFIG_WRITERS, TINY_SCENE_BACKBONE, write_nuscenes, write_s3dis, write_scannet
 from tests.support import TINY_BACKBONE, TINY_DECODER, TINY_DEMO, TINY_PYRAMID, write_modelnet, write_shapenetpart
 
 WRITERS = {
@@ -34,8 +34,8 @@ def tiny_options(name, data_folder):
     backbone, dataset = written["model"]["backbone"], written["data"]["train"]["type"]
     options = dict(TINY_DEMO)
     if dataset != "DM3DSyntheticPartsDataset":
-        root = data_folder / dataset
-        options = {"data_root": str(root if root.exists() else WRITERS[dataset](root))}
+        root = data_folder / (name if name in CONFIG_WRITERS else dataset)
+        options = {"data_root": str(root if root.exists() else CONFIG_WRITERS.get(name, WRITERS[dataset])(root))}
     if "embedding" in backbone and backbone["type"] == "DM3D-v1m1":
         options |= TINY_PYRAMID
     elif backbone["type"] == "DM3D-v1m1":
