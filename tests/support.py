@@ -31,8 +31,7 @@ TINY_PYRAMID = {
 }
 TINY_RUN = {"epoch": 2, "eval_interval": 1, "batch_size": 4, "augment.0.count": 32}
 TINY_DEMO = {
-    **TINY_BACKBONE,
-    **TINY_DECODER,
+    **TINY_PYRAMID,
     **TINY_RUN,
     **{f"data.{split}.points": 64 for split in ("train", "val", "test")},
     **{"data.train.count": 12, "data.val.count": 5, "data.test.count": 5},

@@ -1,15 +1,15 @@
 # The small part segmenter on synthetic shapes. It needs no download, and its score says nothing about real data.
-_base_ = ["shapenetpart_small.py"]
+_base_ = ["shapenetpart_plus_small.py"]
 
 save_path = "exp/demo"
 epoch = 6
 eval_interval = 3
-optimizer = dict(lr=5e-3)
+batch_size = 8
 
 parts = dict(Table=[0, 1], Lamp=[2, 3, 4], Rocket=[5, 6, 7], Mug=[8, 9])
 
 model = dict(
-    backbone=dict(depth=3, num_categories=4),
+    backbone=dict(num_categories=4),
     head=dict(num_classes=10),
     category_parts=list(parts.values()),
 )

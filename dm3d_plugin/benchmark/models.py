@@ -19,7 +19,7 @@ from ..errors import InputError
 from ..models import MODELS, build_model
 from ..models.criteria import LOSSES
 from ..training.step import AMP_DTYPES
-from . import baselines
+from . import baselines, dgcnn  # noqa: F401
 from .inputs import Inputs
 from .measuring import describe_error
 
@@ -32,6 +32,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {
     "amp_dtype": tuple(AMP_DTYPES),
 }
 SETTINGS = ("model", *CHOICES, "batch_size", "augment", "optimizer", "param_dicts", "clip_grad")
+DGCNN = "dgcnn"
 BARE = "BareBackbone"
 REQUIRED_ARGUMENTS = {"in_channels": 6, "num_classes": 20}  # for a bare backbone that has no defaults for them
 
@@ -136,12 +137,15 @@ def _check_settings(config: Config) -> None:
 
 def _locate(name: str, scratch: Path) -> Path:
     """The config file that a name stands for. That of a bare backbone is written in `scratch`."""
+    if name == DGCNN:
+        model = {"backbone": {"_delete_": True, "type": "DM3DBaselineDGCNN"}}
+        return _written({"_base_": [str(find_config("modelnet40"))], "model": model}, scratch)
     if name not in MODELS:
         try:
             return find_config(name)
         except InputError as error:
             unknown = InputError(
-                f"{error} Nor is it {', '.join(PEERS)}, a registered backbone, or a config inside Pointcept, "
+                f"{error} Nor is it {DGCNN}, {', '.join(PEERS)}, a registered backbone, or a config inside Pointcept, "
                 f"such as {PEERS['ptv3']}."
             )
         try:
@@ -158,8 +162,12 @@ def _locate(name: str, scratch: Path) -> Path:
     required = {key for key, default in _parameters(name).items() if default is inspect.Parameter.empty}
     backbone = {"type": name} | {key: value for key, value in REQUIRED_ARGUMENTS.items() if key in required}
     config = {"_base_": [str(RUNTIME)], "model": {"type": BARE, "backbone": backbone}, "data": {}}
-    (scratch / "bare.py").write_text(format_config(config), encoding="utf-8")
-    return scratch / "bare.py"
+    return _written(config, scratch)
+
+
+def _written(config: Mapping[str, Any], scratch: Path) -> Path:
+    (scratch / "model.py").write_text(format_config(config), encoding="utf-8")
+    return scratch / "model.py"
 
 
 def _backbone_of(config: Config) -> Config:

@@ -1,7 +1,7 @@
 """Measure the size, speed and memory of models side by side, or of the operators.
 
-A subject is a config (a file, a shipped one, or one of Pointcept's such as scannet/semseg-pt-v3m1-0-base), ptv3,
-spunet, or a registered backbone such as DM3D-v1m1. Inputs are synthetic and weights random.
+A subject is a config (a file, a shipped one, or one of Pointcept's such as scannet/semseg-pt-v3m1-0-base), dgcnn,
+ptv3, spunet, or a registered backbone such as DM3D-v1m1. Inputs are synthetic and weights random.
 """
 
 import argparse

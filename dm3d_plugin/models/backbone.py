@@ -46,8 +46,8 @@ class ObjectBackbone(nn.Module):
         channels: int = 384,
         depth: int = 6,
         num_patches: int = 128,
-        patch_size: int = 32,
-        embed_channels: Sequence[int] = (128, 256, 512),
+        patch_size: int | None = None,  # of the patch embedding: 32
+        embed_channels: Sequence[int] | None = None,  # likewise: 128, 256, 512
         drop_path: float = 0.1,  # of the last block, rising from 0 in the first
         order: str = "hilbert",
         grid_size: float = 0.02,  # of the curve
@@ -60,11 +60,13 @@ class ObjectBackbone(nn.Module):
         num_categories: int = 0,  # if set, the decoder is told each cloud's `cls_token`
         frequencies: int = 0,  # of the Fourier features that describe a position, beside xyz
         alternate: bool = False,  # whether every second block scans backwards
-        embedding: Choice = "patch",  # one of EMBEDDINGS. Only "patch" reads patch_size and embed_channels.
+        embedding: Choice = "patch",  # one of EMBEDDINGS.
     ) -> None:
         super().__init__()
         if order not in ORDERS:
             raise InputError(f"Unknown order {order!r}; choose one of {', '.join(ORDERS)}.")
+        describes_patches = patch_size is not None or embed_channels is not None
+        patch_size, embed_channels = 32 if patch_size is None else patch_size, embed_channels or (128, 256, 512)
         if in_channels < 3 or depth < 0 or min(channels, num_patches, patch_size) < 1:
             raise InputError("in_channels counts xyz, so it is at least 3; the other sizes must be positive.")
         self.in_channels, self.num_points, self.num_categories = in_channels, num_points, num_categories
@@ -77,6 +79,10 @@ class ObjectBackbone(nn.Module):
             EMBEDDINGS, embedding, "embedding", in_channels=in_channels, widths=embed_channels, **sizes
         )
         self.is_pyramid = isinstance(self.embedding, PyramidEmbedding)
+        if self.is_pyramid and describes_patches:
+            raise InputError(
+                "The pyramid has no patch_size or embed_channels. Set embedding.neighbours or .level_channels."
+            )
         if self.is_pyramid and not (num_points and num_points >= num_patches):
             raise InputError(
                 f"The pyramid needs num_points, of at least num_patches ({num_patches}), not {num_points}."

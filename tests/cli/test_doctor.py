@@ -2,8 +2,9 @@ import sys
 
 import torch
 
-from dm3d_plugin import doctor, ops
+from dm3d_plugin import doctor
 from dm3d_plugin.cli import main
+from dm3d_plugin.models import state_space
 from tests.host.harness import in_pointcept, needs_pointcept, pointcept_root
 
 
@@ -19,10 +20,10 @@ def test_what_is_missing_is_no_failure_and_what_is_broken_is(capsys, monkeypatch
     assert lines["Pointcept"].startswith("missing") and lines["Check"].startswith("ok")
     assert torch.__version__ in lines["Versions"] and "DM3D_BACKEND=auto" in lines["Kernels"]
 
-    def wrong_in_float32(u, *others, scan=ops.selective_scan):
+    def wrong_in_float32(u, *others, scan=state_space.projected_scan):
         return scan(u, *others) * (1 if u.dtype == torch.float64 else 2)
 
-    monkeypatch.setattr(ops, "selective_scan", wrong_in_float32)
+    monkeypatch.setattr(state_space, "projected_scan", wrong_in_float32)
     (tmp_path / "file").touch()
     monkeypatch.setenv("DM3D_CACHE", str(tmp_path / "file"))
     assert [subject for subject, line in report(capsys, 1).items() if line.startswith("broken")] == ["Check", "Cache"]

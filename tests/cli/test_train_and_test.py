@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from dm3d_plugin.cli import main
 from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.training.folder import RunFolder
-from tests.support import ROOT, TINY_DEMO, TINY_MODELNET, dm3d, read_metrics
+from tests.support import ROOT, TINY_DEMO, TINY_MODELNET, TINY_PYRAMID, TINY_RUN, dm3d, read_metrics
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +93,7 @@ def test_bad_input_gets_one_message(finished, modelnet, tmp_path, refused):
 
 def test_fine_tuning_says_what_was_loaded(finished, modelnet, tmp_path):
     flags = dict(out=tmp_path / "out", data=modelnet, weights=finished / "model.safetensors")
-    assert dm3d("train", "modelnet40_small", {**TINY_MODELNET, "evaluate": False}, **flags) == 0
+    assert dm3d("train", "modelnet40_plus_small", {**TINY_PYRAMID, **TINY_RUN, "evaluate": False}, **flags) == 0
     assert "stay random: head" in (tmp_path / "out/train.log").read_text()
 
 

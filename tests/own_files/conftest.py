@@ -8,7 +8,7 @@ from dm3d_plugin import build_model
 from dm3d_plugin.cli import main
 from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.models.weights import ModelCard, save_weights
-from tests.support import TINY_BACKBONE, TINY_DECODER
+from tests.support import TINY_BACKBONE, TINY_PYRAMID
 
 
 def save_untrained(path, name, options):
@@ -33,7 +33,7 @@ def classifier(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def segmenter(tmp_path_factory):
-    options = {**TINY_BACKBONE, **TINY_DECODER}
+    options = TINY_PYRAMID | {"model.backbone.num_points": 32}
     return save_untrained(tmp_path_factory.mktemp("weights") / "model.safetensors", "demo", options)
 
 

@@ -10,10 +10,10 @@ from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.data.dataset import open_clouds
 from dm3d_plugin.errors import InputError
 from tests.host.harness import needs_pointcept, run_patched
-from tests.support import TINY_BACKBONE, TINY_DECODER, command_line, dm3d, read_metrics
+from tests.support import TINY_PYRAMID, command_line, dm3d, read_metrics
 
-TINY = {**TINY_BACKBONE, "folder.points": 32, "epoch": 2}
-TINY_SEGMENTER = {**TINY, **TINY_DECODER}
+TINY = {**TINY_PYRAMID, "folder.points": 32, "epoch": 2}
+del TINY["model.backbone.num_points"]
 CLASSES = {"flat disc": (1, 0.05, 1), "=rod's": (0.05, 1, 0.05)}
 
 
@@ -109,7 +109,7 @@ def test_either_task_starts_from_the_others_weights(classifier, segmenter, tmp_p
         ("custom_segmentation", write_labelled(tmp_path / "labelled"), classifier),
     ):
         assert dm3d("train", name, {"epoch": 1}, data=data, weights=start, out=tmp_path / name) == 0
-        assert load(tmp_path / name / "model.safetensors").backbone.channels == 12
+        assert load(tmp_path / name / "model.safetensors").backbone.channels == load(start).backbone.channels
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_either_task_starts_from_the_others_weights(classifier, segmenter, tmp_p
 )
 def test_predictions_have_the_files_own_labels(tmp_path, labels, options, names):
     data = write_labelled(tmp_path / "data", *labels, header="x,y,z,kind")
-    options = {**TINY_SEGMENTER, **options, "epoch": 30, "optimizer.lr": 0.01}
+    options = {**TINY, **options, "epoch": 30, "optimizer.lr": 0.01}
     assert dm3d("train", "custom_segmentation", options, data=data, out=tmp_path / "run") == 0
     result = predict(load(tmp_path / "run/model.safetensors"), data / "0.csv")
     assert read_metrics(tmp_path / "run")["miou"] > 0.9 and result.names == names and result.category is None

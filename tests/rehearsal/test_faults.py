@@ -11,7 +11,7 @@ import torch
 import dm3d_plugin
 from dm3d_plugin import ops
 from dm3d_plugin.errors import InputError
-from dm3d_plugin.models import fast_path, graphs
+from dm3d_plugin.models import fast_path, graphs, state_space
 from dm3d_plugin.models.fast_path import COMPILER, GRAPH, KERNELS
 from dm3d_plugin.ops import backend
 from dm3d_plugin.training import step as step_module
@@ -45,11 +45,11 @@ def freeze_the_rate(patch):
 
 
 def read_a_value(patch):
-    def reading(*arguments, scan=ops.selective_scan):
+    def reading(*arguments, scan=state_space.projected_scan):
         float(arguments[0].detach().sum())
         return scan(*arguments)
 
-    patch.setattr(ops, "selective_scan", reading)
+    patch.setattr(state_space, "projected_scan", reading)
 
 
 def freeze_the_input(patch):
@@ -71,11 +71,11 @@ def break_the_compiler(patch):
 
 
 def break_a_kernel(patch):
-    def wrong(*arguments, scan=ops.selective_scan):
+    def wrong(*arguments, scan=state_space.projected_scan):
         is_kernel = backend.requested_backend() != "torch" and not backend._rejections
         return with_gradient_times(1.5, scan(*arguments)) if is_kernel else scan(*arguments)
 
-    patch.setattr(ops, "selective_scan", wrong)
+    patch.setattr(state_space, "projected_scan", wrong)
 
 
 FAULTS = [
