@@ -24,7 +24,7 @@ from tests.support import ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 # These need Pointcept, several GPUs or a peer's compiled packages, so only their arguments are checked.
-ONLY_PARSED = ("--num-gpus", "ptv3", "mamba-ssm", "--config scannet ", "benchmark scannet ")
+ONLY_PARSED = ("--num-gpus", "ptv3", "mamba-ssm", "--config scannet ", "benchmark scannet ", "doctor --config")
 # tests/host runs Pointcept's own tools, and the Python on its page.
 NOT_OURS = ("cd ", "export ", "git ", "tensorboard ", "sh scripts/", "--config-file", "sh tools/check_install.sh")
 QUICKER = {
@@ -72,6 +72,10 @@ def run_command(line, readers_files):
         assert all(f"\n{target}:" in (ROOT / "Makefile").read_text() for target in words[1:])
     elif words[0] == "pip":
         assert set(re.findall(r"\[(.*?)\]", line)) <= set(metadata("dm3d-plugin").get_all("Provides-Extra"))
+    elif words[1] == "tools/check_gpu.py":  # tests/rehearsal runs it
+        Path("DIR").mkdir(exist_ok=True)
+        with mock.patch.object(sys, "argv", words[1:]), mock.patch.object(sys, "path", [*sys.path]):
+            assert runpy.run_path(str(ROOT / words[1]))["parse_arguments"]().stages
     elif words[1] == "tools/gdr_stability.py":
         with mock.patch.object(sys, "argv", [words[1], *glob(words[2])]), mock.patch.object(sys, "path", [*sys.path]):
             runpy.run_path(str(ROOT / words[1]), run_name="__main__")

@@ -189,6 +189,12 @@ def cases(device: torch.device) -> list[Case]:
         Case("group_max", tokens, f" × {PATCH_SIZE} × {CHANNELS}", _maximum),
         Case("batch_norm_relu", tokens, f" × {PATCH_SIZE} × {EMBEDDING}", _normalising),
         Case("weighted_gather", tokens, f" × {CHANNELS}", _blending),
+        Case(
+            "neighbour_max",
+            points,
+            " × 64",
+            lambda data: _call(ops.neighbour_max, data.features(64), data.neighbours()),
+        ),
         Case("build_grids", room, " → 5 grids", _grids),
         Case("grid_conv", room, " × 64", _grid_convolution),
     ]
