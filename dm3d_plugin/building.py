@@ -1,6 +1,7 @@
 """Builds objects from Pointcept-style configs: `dict(type=NAME, **arguments)`."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -9,6 +10,19 @@ from .errors import InputError
 Spec = Mapping[str, Any]
 Choice = str | Spec  # a name, or a config if it has arguments
 Built = TypeVar("Built")
+OWN_PART = "For a part of your own, give a config whose custom_imports names the module that registers it."
+HOSTED_ROLES = ("model type", "loss", "transform", "data set", "optimizer", "scheduler")  # Pointcept has more of these
+EXTENSIBLE_ROLES = (
+    "mixer",
+    "block",
+    "fusion",
+    "resampling",
+    "reordering",
+    "decoder",
+    "loss",
+    "augmentation",
+    "data set",
+)
 
 
 def construct(kind: Callable[..., Built], arguments: Spec, name: str, **defaults: Any) -> Built:
@@ -37,9 +51,19 @@ def _look_up(kinds: Mapping[str, Any], choice: Choice, role: str) -> tuple[Calla
     arguments = dict(choice) if isinstance(choice, Mapping) else {"type": choice}
     name = str(arguments.pop("type", None))
     if name not in kinds:
-        advice = " Pointcept's own classes need --engine pointcept." if name[:1].isupper() else ""
-        raise InputError(f"Unknown {role} {name!r}; choose one of {', '.join(kinds)}.{advice}")
+        raise InputError(f"Unknown {role} {name!r}; choose one of {', '.join(kinds)}.{_advice(role, name)}")
     return kinds[name], arguments, f"{role} {name}"
+
+
+def _advice(role: str, name: str) -> str:
+    advice = f" {OWN_PART}" if role in EXTENSIBLE_ROLES else ""
+    if not name[:1].isupper() or name.startswith("DM3D"):
+        return advice
+    if role == "augmentation":
+        return f"{advice} Pointcept's transforms belong in a split's `transform` list."
+    if role in HOSTED_ROLES and not sys.modules.get("dm3d_plugin.host"):
+        return f"{advice} Pointcept's own classes need --engine pointcept."
+    return advice
 
 
 def _check_options(kind: Callable[..., Any], arguments: Spec, name: str) -> None:

@@ -112,6 +112,8 @@ def test_the_pages_commands_and_python_run(name, readers_files, tmp_path, monkey
         if language == "sh":
             for line in text.splitlines():
                 run_command(line, readers_files)
+        elif name == "extending.md":  # modules, which the page's commands import
+            Path(text.split()[1]).write_text(text)
         elif name != "pointcept.md":
             provide_weights(re.findall(r'"(.*?)"', text), readers_files)
             exec(text, {})

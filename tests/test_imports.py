@@ -12,7 +12,7 @@ LEVELS = [
     {"ops"},
     {"models"},
     {"data"},
-    {"viz"},
+    {"viz", "extensions"},
     {"evaluation"},
     {"config", "training"},
     {"experiments"},

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from .. import ops
@@ -77,7 +78,7 @@ def count_macs(model: nn.Module, batch: Batch) -> dict[str, int]:
         layer.weight.fill_(1)
         layer.bias, layer.forward = None, sparse(layer.forward)
     operators = {operator: apart(operator, *counted_as) for operator, counted_as in FORMULAS.items()}
-    with torch.no_grad(), ops.use_backend("torch"), substitute(operators), flops:
+    with torch.no_grad(), ops.use_backend("torch"), substitute(operators), sdpa_kernel(SDPBackend.MATH), flops:
         model(batch)
     macs["layers"] += flops.get_total_flops() // 2
     return {kind: macs[kind] for kind in KINDS}

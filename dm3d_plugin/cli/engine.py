@@ -47,8 +47,8 @@ def choose_engine(arguments: argparse.Namespace) -> Engine:
         raise InputError(f"--engine pointcept cannot run: {obstacle}.")
     if arguments.num_gpus * arguments.num_machines > 1:
         raise InputError(f"Several GPUs or machines need the Pointcept engine, but {obstacle}.")
-    if any(option.startswith(("hooks", "custom_imports", "test.")) for option in arguments.options):
-        raise InputError(f"Only the Pointcept engine reads hooks, custom_imports and test, but {obstacle}.")
+    if any(option.startswith(("hooks", "test.")) for option in arguments.options):
+        raise InputError(f"Only the Pointcept engine reads hooks and test, but {obstacle}.")
     return Engine(None, obstacle)
 
 

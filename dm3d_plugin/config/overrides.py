@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..pretrained import find_weights, shipped_weights
+from .imports import import_custom
 from .load import Config, configs_folder, find_config, has_dm3d_trainer, read_config, splits_of
 
 WORDS = {"true": True, "false": False, "none": None}
@@ -42,6 +43,10 @@ def load_config(name: str | Path | None, options: Mapping[str, Any] | None = Non
     for key in ("model", "data"):
         if not isinstance(config.get(key), dict):
             raise InputError(f"{name} is not a complete config: it has no `{key}`.")
+    for key in [key for key in options if key.partition(".")[0] == "custom_imports"]:
+        config.setdefault("custom_imports", {"imports": []})
+        _apply(config, key, options.pop(key))
+    import_custom(config)
     spread_data_root(config)
     if config["data"].get("train", {}).get("type") in OWN_READERS:
         _build_for_folder(config, options, testing)

@@ -11,6 +11,7 @@ from ..errors import InputError
 from ..models import Geometry
 from ..models.backbone import stack_of_blocks
 from ..models.inputs import read_coord, require
+from ..ops.ordering import require_orders
 
 
 @MODELS.register_module()
@@ -33,12 +34,12 @@ class DM3DPointBlock(PointModule):
         block: Spec | None = None,  # arguments of DeformableMambaBlock
     ) -> None:
         super().__init__()
-        if depth < 1 or order not in ops.CURVES:
-            raise InputError(f"DM3DPointBlock needs a depth of at least 1, and an order among {', '.join(ops.CURVES)}.")
-        self.channels, self.order, self.grid_size = channels, order, grid_size
+        if depth < 1 or not isinstance(order, str):
+            raise InputError("DM3DPointBlock needs a depth of at least 1, and one order.")
+        self.channels, self.order, self.grid_size = channels, require_orders(order)[0], grid_size
         self.neighbours, self.radius = neighbours, radius
         self.blocks = stack_of_blocks(channels, [drop_path] * depth, block)
-        self.window_radius: int = getattr(self.blocks[0], "window_radius")  # noqa: B009
+        self.window_radius: int = getattr(self.blocks[0], "window_radius", 0)
 
     def forward(self, point: Point) -> Point:
         coord, packing = read_coord(point)

@@ -13,6 +13,7 @@ from pointcept.datasets.shapenet_part import ShapeNetPartDataset
 from pointcept.datasets.transform import TRANSFORMS as HOST_TRANSFORMS
 from pointcept.datasets.transform import Compose
 
+from .. import extensions
 from ..data.batch import ORIGIN_KEYS, POINT_KEYS
 from ..data.dataset import open_clouds
 from ..data.readers import READERS, resolve_name
@@ -103,8 +104,20 @@ class DM3DNuScenesDataset(NuScenesDataset):
         return [sweep for split in splits for sweep in read_arrays(Path(self.get_info_path(split)))]
 
 
-for _name in READERS.keys() - DATASETS.module_dict.keys():
-    globals()[_name] = DATASETS.register_module(module=type(_name, (Cached, DefaultDataset), {"__module__": __name__}))
+class _AnyReader(Cached, DefaultDataset):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned worker lacks the subclass for a user's reader, which only lent its name to the constructor."""
+        return object.__new__, (_AnyReader,), vars(self)
+
+
+def _register_readers() -> None:
+    """The other readers, and the user's."""
+    for name in READERS.keys() - DATASETS.module_dict.keys():
+        DATASETS.register_module(module=type(name, (_AnyReader,), {}))
+
+
+_register_readers()
+extensions.listeners.append(_register_readers)
 
 
 def build_dataset(config: Mapping[str, Any]) -> Any:

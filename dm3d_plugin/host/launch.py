@@ -14,9 +14,9 @@ from pointcept.engines.defaults import default_setup
 from pointcept.engines.launch import launch
 from pointcept.engines.test import TESTERS
 from pointcept.engines.train import TRAINERS
-from pointcept.utils.misc import import_modules_from_strings
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
+from ..config.imports import import_custom
 from ..config.load import Config, has_dm3d_trainer
 from ..errors import InputError
 from ..training.checks import check_settings
@@ -66,7 +66,7 @@ def _mendable(error: ProcessRaisedException) -> Exception | None:
 def _set_up(config: dict[str, Any]) -> PrintableConfig:
     """What Pointcept's own tools do to a config on each rank."""
     world = comm.get_world_size()
-    import_modules_from_strings(**config.get("custom_imports") or {"imports": []})
+    import_custom(config)
     if has_dm3d_trainer(config):
         check_settings(Config(config), world)
     else:

@@ -1,17 +1,19 @@
 """DM3D-v1m1, the backbone for objects: the paper's, or with a pyramid around its blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from ..building import Choice, Spec, choose, construct
+from ..building import Choice, Spec, choose
 from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import at_least_float32
-from .block import DeformableMambaBlock
+from ..ops.ordering import SAMPLING_ORDER, require_orders
+from .block import BLOCKS
 from .decoder import DECODERS
 from .embedding import PatchEmbedding, fourier_features, position_embedding
 from .geometry import Geometry
@@ -20,13 +22,14 @@ from .layers import max_plus_mean
 from .pyramid_embedding import PyramidEmbedding, stratified_rows
 from .registry import register
 
-ORDERS = (*ops.CURVES, "sampling")
 EMBEDDINGS = {"patch": PatchEmbedding, "pyramid": PyramidEmbedding}
 
 
-def stack_of_blocks(channels: int, drop_paths: Sequence[float], block: Spec | None) -> nn.ModuleList:
+def stack_of_blocks(channels: int, drop_paths: Sequence[float], block: Spec | None, **defaults: Any) -> nn.ModuleList:
+    """`block` holds their options, and may name one of BLOCKS as `type`. They get the `defaults` that they take."""
+    choice = {"type": "deformable", **(block if isinstance(block, Mapping) else {"type": block} if block else {})}
     return nn.ModuleList(
-        construct(DeformableMambaBlock, block or {}, "block", channels=channels, drop_path=rate) for rate in drop_paths
+        choose(BLOCKS, choice, "block", channels=channels, drop_path=rate, **defaults) for rate in drop_paths
     )
 
 
@@ -49,7 +52,7 @@ class ObjectBackbone(nn.Module):
         patch_size: int | None = None,  # of the patch embedding: 32
         embed_channels: Sequence[int] | None = None,  # likewise: 128, 256, 512
         drop_path: float = 0.1,  # of the last block, rising from 0 in the first
-        order: str = "hilbert",
+        order: str | Sequence[str] = "hilbert",  # the blocks take a list's orders in turn
         grid_size: float = 0.02,  # of the curve
         neighbours: int = 4,
         radius: float = 0.1,  # of the deformable scan's ball
@@ -63,8 +66,9 @@ class ObjectBackbone(nn.Module):
         embedding: Choice = "patch",  # one of EMBEDDINGS.
     ) -> None:
         super().__init__()
-        if order not in ORDERS:
-            raise InputError(f"Unknown order {order!r}; choose one of {', '.join(ORDERS)}.")
+        self.orders = require_orders(order, SAMPLING_ORDER)
+        if SAMPLING_ORDER in self.orders[1:] and self.orders[0] != SAMPLING_ORDER:
+            raise InputError(f"A list of orders that holds {SAMPLING_ORDER!r} must start with it.")
         describes_patches = patch_size is not None or embed_channels is not None
         patch_size, embed_channels = 32 if patch_size is None else patch_size, embed_channels or (128, 256, 512)
         if in_channels < 3 or depth < 0 or min(channels, num_patches, patch_size) < 1:
@@ -72,7 +76,7 @@ class ObjectBackbone(nn.Module):
         self.in_channels, self.num_points, self.num_categories = in_channels, num_points, num_categories
         self.num_patches, self.patch_size, self.frequencies = num_patches, patch_size, frequencies
         self.alternate = alternate
-        self.order, self.grid_size, self.neighbours, self.radius = order, grid_size, neighbours, radius
+        self.order, self.grid_size, self.neighbours, self.radius = self.orders[0], grid_size, neighbours, radius
         self.channels = channels
         sizes = {"channels": channels, "frequencies": frequencies}
         self.embedding = choose(
@@ -100,7 +104,7 @@ class ObjectBackbone(nn.Module):
     def forward(self, batch: InputDict, summary: bool = False) -> Tensor:
         """With `summary`, it gives what `enc_mode` would."""
         points = Clouds.from_batch(batch, self.in_channels)
-        seen, asked = self.subsample(points), self.decoder.levels if self.decoder else ()
+        seen, asked = self.subsample(points), getattr(self.decoder, "levels", ())
         sizes = self.embedding.sizes(self.num_points, self.num_patches) if self.is_pyramid else ()
         sampled = ops.farthest_points(seen.coord, seen.packing, max([self.num_patches, *sizes, *asked]))
         if self.is_pyramid:
@@ -142,7 +146,7 @@ class ObjectBackbone(nn.Module):
 
     def scan_order(self, centres: Clouds) -> Tensor:
         """[B * G] rows."""
-        if self.order == "sampling":
+        if self.order == SAMPLING_ORDER:
             return torch.arange(len(centres.coord), device=centres.coord.device)
         return ops.curve_order(centres.coord, centres.packing, self.grid_size, self.order)
 
@@ -153,7 +157,7 @@ class ObjectBackbone(nn.Module):
         return torch.cat([relative, clouds.extra[index]], 2) if self.in_channels > 3 else relative
 
     def geometry(self, coord: Tensor, packing: Packing, class_token: bool = True) -> Geometry:
-        window_radius = getattr(self.blocks[0], "window_radius")  # noqa: B009
+        window_radius = getattr(self.blocks[0], "window_radius", 0)
         return Geometry.search(coord, packing, window_radius, class_token, self.neighbours, self.radius)
 
     def embed(self, tokens: Tensor, coord: Tensor, packing: Packing) -> tuple[Tensor, Geometry, Tensor]:
@@ -173,21 +177,37 @@ class ObjectBackbone(nn.Module):
         if not self.blocks:
             return [F.pad(tokens.unflatten(0, (packing.count, -1)), (0, 0, 1, 0))]
         x, geometry, position = self.embed(tokens, coord, packing)
-        if self.alternate:
-            backwards = self.embed(tokens, packing.map(lambda cloud: cloud.flip(1), coord), packing)[1:]
-
-        def flipped(rows: Tensor) -> Tensor:
-            return geometry.packing.map(lambda cloud: torch.cat([cloud[:, :1], cloud[:, 1:].flip(1)], 1), rows)
-
+        views: dict[tuple[str, bool], tuple[Any, ...]] = {}
         outputs = []
         for number, block in enumerate(self.blocks):
-            x = (
-                flipped(block(flipped(x), *backwards))
-                if self.alternate and number % 2
-                else block(x, geometry, position)
-            )
+            view = self.orders[number % len(self.orders)], self.alternate and number % 2 == 1
+            if view == (self.order, False):
+                x = block(x, geometry, position)
+            else:
+                if view not in views:
+                    views[view] = self.other_view(tokens, coord, packing, *view)
+                there, back, *arguments = views[view]
+                x = back(block(there(x), *arguments))
             outputs.append(x.unflatten(0, (packing.count, -1)))
         return outputs
+
+    def other_view(self, tokens: Tensor, coord: Tensor, packing: Packing, order: str, flip: bool) -> tuple[Any, ...]:
+        """Functions that take a block's rows to another order and back, and the geometry and position in that order."""
+        count = packing.count
+        if order == self.order:
+
+            def flipped(x: Tensor) -> Tensor:
+                clouds = x.unflatten(0, (count, -1))
+                return torch.cat([clouds[:, :1], clouds[:, 1:].flip(1)], 1).flatten(0, 1)
+
+            return flipped, flipped, *self.embed(tokens, packing.map(lambda cloud: cloud.flip(1), coord), packing)[1:]
+        rows = ops.curve_order(coord, packing, self.grid_size, order).view(count, -1)
+        rows = rows.flip(1) if flip else rows
+        # Each cloud's class token stays in front, so the rows of cloud i move down by i + 1.
+        there = F.pad(rows - packing.starts[:, None] + 1, (1, 0))
+        there = (there + torch.arange(count, device=rows.device)[:, None] * there.shape[1]).flatten()
+        back, arguments = there.argsort(), self.embed(tokens, coord[rows.flatten()], packing)[1:]
+        return lambda x: x.index_select(0, there), lambda x: x.index_select(0, back), *arguments
 
     def category_code(self, batch: InputDict, packing: Packing) -> Tensor:
         """[N, num_categories] one-hot."""

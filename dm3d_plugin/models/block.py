@@ -1,7 +1,8 @@
 """The Deformable Mamba Block, for objects and for scenes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from ..building import Choice, choose
 from ..errors import InputError
 from ..ops.backend import autocast_down, use_cpu_loops
+from .attention import AttentionMixer
 from .deformation import Deformation
 from .fusion import FUSIONS
 from .geometry import Geometry
@@ -36,6 +38,7 @@ class Mixer(nn.Module):
         if not paths or set(paths) - set(PATHS):
             raise InputError(f"paths is {paths!r}; list one or more of {', '.join(PATHS)}.")
         rank, self.expansion = math.ceil(channels / 16), inner // channels
+        self.window_radius = deformation.reordering.window_radius if deformation.reordering else 0
         self.in_proj = nn.Linear(channels, 2 * inner, bias=False) if set(paths) != {"deformable"} else None
         self.forward_path = CausalPath(inner, rank, states) if "forward" in paths else None
         self.channel_path = CausalPath(inner, rank, states) if "channel" in paths else None
@@ -60,9 +63,23 @@ class Mixer(nn.Module):
         return self.fusion(scan_paths(paths, inputs, gain, geometry.packing), gates, geometry.packing)
 
 
+MIXERS: dict[str, Callable[..., nn.Module]] = {"mamba": Mixer, "attention": AttentionMixer}
+
+
 @register()
 class DeformableMambaBlock(nn.Module):
-    """Local and the mixer, each in a residual branch. docs/model.md lists the choices for each part."""
+    """Local and the mixer, each in a residual branch. docs/model.md lists the choices for each part.
+
+    Args:
+        channels: the tokens' width.
+        drop_path: the probability that a cloud skips a branch in training.
+        mixer: "mamba", "attention" or a registered one. Only "mamba" reads the other options.
+        states, expansion: the scans' state size, and their width over `channels`.
+        squeeze_channels: the narrowest layer of the offset network.
+        paths: which of the three scans run.
+        resampling, reordering, gain: how the deformable path moves its tokens, and scales its delta.
+        fusion: how the paths are merged.
+    """
 
     compilable = ("forward",)
 
@@ -78,13 +95,18 @@ class DeformableMambaBlock(nn.Module):
         reordering: Choice = "window",
         gain: Choice = "continuity",
         fusion: Choice = "gated",
+        mixer: Choice = "mamba",
     ) -> None:
         super().__init__()
-        deformation = Deformation(channels, squeeze_channels, resampling, reordering, gain)
-        self.window_radius: int = deformation.reordering.window_radius if deformation.reordering else 0
+        options: dict[str, Any] = {"channels": channels}
+        if (mixer.get("type") if isinstance(mixer, Mapping) else mixer) == "mamba":
+            deformation = Deformation(channels, squeeze_channels, resampling, reordering, gain)
+            options.update(inner=expansion * channels, states=states, paths=paths)
+            options.update(deformation=deformation, fusion=fusion)
         self.local_norm, self.local = nn.LayerNorm(channels), Local(channels)
         self.mixer_norm = nn.LayerNorm(channels)
-        self.mixer = Mixer(channels, expansion * channels, states, paths, deformation, fusion)
+        self.mixer = choose(MIXERS, mixer, "mixer", **options)
+        self.window_radius: int = getattr(self.mixer, "window_radius", 0)
         self.drop_path = DropPath(drop_path)
 
     def forward(self, x: Tensor, geometry: Geometry, position: Tensor | None = None) -> Tensor:
@@ -93,3 +115,6 @@ class DeformableMambaBlock(nn.Module):
             x = x + position
         x = x + self.drop_path(self.local(autocast_down(self.local_norm(x)), geometry), geometry.packing)
         return x + self.drop_path(self.mixer(autocast_down(self.mixer_norm(x)), geometry), geometry.packing)
+
+
+BLOCKS: dict[str, Callable[..., nn.Module]] = {"deformable": DeformableMambaBlock}

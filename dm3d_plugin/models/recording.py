@@ -76,11 +76,11 @@ def recording(model: nn.Module) -> Iterator[list[BlockRecord]]:
     records: list[BlockRecord] = []
 
     def begin(mixer: Any, inputs: tuple[Tensor, Geometry]) -> None:
-        records.append(BlockRecord(inputs[1], mixer.deformation))
+        records.append(BlockRecord(inputs[1], getattr(mixer, "deformation", None)))
 
     with ExitStack() as hooks:
         for block in blocks_of(model):
             hooks.enter_context(block.mixer.register_forward_pre_hook(begin))
-            if (deformation := block.mixer.deformation) is not None:
+            if (deformation := getattr(block.mixer, "deformation", None)) is not None:
                 hooks.enter_context(deformation.register_forward_hook(lambda *call: records[-1].keep(*call)))
         yield records

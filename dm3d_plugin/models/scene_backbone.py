@@ -13,6 +13,7 @@ from ..building import Spec, require_count
 from ..errors import InputError
 from ..ops import Grid, Packing
 from ..ops.grid_geometry import local_heights, member_table, nearest_cells, neighbourhood_shapes
+from ..ops.ordering import require_orders
 from .backbone import stack_of_blocks
 from .inputs import InputDict, check_finite, read_coord, require
 from .pyramid import NeighbourLayer
@@ -85,9 +86,7 @@ class SceneBackbone(nn.Module):
         return_point: bool | None = None,
     ) -> None:
         super().__init__()
-        order = [order] if isinstance(order, str) else list(order)
-        if not order or set(order) - set(ops.GRID_ORDERS):
-            raise InputError(f"order is {order!r}; list one or more of {', '.join(ops.GRID_ORDERS)}.")
+        order = require_orders(order)
         if layer not in LAYERS:
             raise InputError(f"layer is {layer!r}; choose one of {', '.join(LAYERS)}.")
         self.is_pyramid = layer == "neighbour"
@@ -117,7 +116,7 @@ class SceneBackbone(nn.Module):
             built = nn.ModuleList()
             for channels, conv_count, stage_rates, turn in zip(widths, convs, rates, turns, strict=False):
                 options = {"fusion": {"type": "gated", "group_size": 4}, "squeeze_channels": max(4, channels // 32)}
-                blocks = stack_of_blocks(channels, stage_rates.tolist(), options | dict(block or {}))
+                blocks = stack_of_blocks(channels, stage_rates.tolist(), block, **options)
                 orders = [order[(turn + number) % len(order)] for number in range(len(blocks))]
                 built.append(Stage([LAYERS[layer](channels) for _ in range(conv_count)], blocks, orders, checkpointing))
             return built

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from .backend import use_cpu_loops
-from .ordering import BITS, CURVES, curve_index
+from .ordering import BITS, CURVES, curve_index, is_built_in
 from .packing import Packing
 from .substitution import substitutable
 
@@ -64,10 +64,12 @@ class Grid:
         return rows.gather(1, ranks[:, :count])
 
     def order(self, name: str) -> Tensor:
-        """[T] rows that put each cloud in one of GRID_ORDERS. `-trans` exchanges x and y, as in Pointcept."""
-        cells = self.cells.flip(1).roll(-1, 1) if "-trans" in name else self.cells
-        index = curve_index(cells, name.partition("-")[0])
-        return (self._cloud_bits - index if name.endswith("-reversed") else self._cloud_bits + index).argsort()
+        """[T] rows that put each cloud in one of GRID_ORDERS, or in a registered order."""
+        index = curve_index(self.cells, name)
+        if is_built_in(name):
+            return (self._cloud_bits + index).argsort()
+        rows = index.argsort(stable=True)
+        return rows[self._cloud_bits[rows].argsort(stable=True)]
 
 
 def cell_max(x: Tensor, owner: Tensor, count: int) -> Tensor:

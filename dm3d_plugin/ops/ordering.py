@@ -1,11 +1,13 @@
 """Space-filling curves, which turn a cloud into a sequence."""
 
 import struct
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 import torch
 from torch import Tensor
 
+from ..building import OWN_PART
 from ..errors import InputError
 from .backend import use_kernels
 from .packing import Packing
@@ -13,7 +15,7 @@ from .substitution import substitutable
 
 BITS = 16  # fixed, since the depth turns the curve
 LEVEL_BITS = tuple(1 << bit for bit in range(BITS - 1, 0, -1))
-CURVES = ("hilbert", "z")
+SAMPLING_ORDER = "sampling"  # no curve: the tokens stay as farthest-point sampling found them
 
 
 def curve_order(coord: Tensor, packing: Packing, grid_size: float, curve: str = "hilbert") -> Tensor:
@@ -37,13 +39,49 @@ def _as_float32(value: float) -> float:
 _as_float32._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def curve_index(cells: Tensor, curve: str) -> Tensor:
-    """[N] int64 places along the curve of `cells` [N, 3], each in 0..65535; x is the most significant."""
-    if curve not in CURVES:
-        raise InputError(f"Unknown curve {curve!r}; choose one of {', '.join(CURVES)}.")
+def require_orders(order: str | Sequence[str], *others: str) -> list[str]:
+    """A backbone's `order` as a list of names: CURVES, perhaps with `-trans` and `-reversed`; or `others`."""
+    orders = list(order) if isinstance(order, list | tuple) else [order]
+    for name in orders or [order]:
+        if name not in others and not (isinstance(name, str) and _curve_of(name) in CURVES):
+            raise InputError(
+                f"Unknown order {name!r}; choose one or more of {', '.join([*CURVES, *others])}. "
+                f"A curve's name may end in -trans, -reversed or both: hilbert-trans-reversed. {OWN_PART}"
+            )
+    return orders
+
+
+def _curve_of(order: str) -> str:
+    return order.removesuffix("-reversed").removesuffix("-trans")
+
+
+def curve_index(cells: Tensor, order: str) -> Tensor:
+    """[N] int64 sort keys of `cells` [N, 3], each in 0..65535. `-trans` exchanges x and y, as in Pointcept."""
+    curve = _curve_of(*require_orders(order))
+    cells = cells if is_built_in(order) else cells.long()  # so that products of cells do not overflow
+    keys = CURVES[curve](cells.flip(1).roll(-1, 1) if "-trans" in order else cells)
+    if not isinstance(keys, Tensor) or keys.dtype != torch.int64 or keys.shape != cells.shape[:1]:
+        given = f"{keys.dtype} {tuple(keys.shape)}" if isinstance(keys, Tensor) else f"a {type(keys).__name__}"
+        raise InputError(f"The order {curve!r} must give one int64 key for each of {len(cells)} cells, not {given}.")
+    return -1 - keys if order.endswith("-reversed") else keys
+
+
+def is_built_in(order: str) -> bool:
+    """Such an order's keys are below 2 ** (3 * BITS) in size."""
+    return _curve_of(order) in ("hilbert", "z")
+
+
+def _built_in_index(cells: Tensor, is_hilbert: bool) -> Tensor:
+    """x is the most significant."""
     if use_kernels(cells):
-        return torch.ops.dm3d.curve_index(cells.contiguous(), curve == "hilbert", BITS)
-    return z_index_reference(hilbert_transpose_reference(cells) if curve == "hilbert" else cells)
+        return torch.ops.dm3d.curve_index(cells.contiguous(), is_hilbert, BITS)
+    return z_index_reference(hilbert_transpose_reference(cells) if is_hilbert else cells)
+
+
+CURVES: dict[str, Callable[[Tensor], Tensor]] = {
+    "hilbert": lambda cells: _built_in_index(cells, True),
+    "z": lambda cells: _built_in_index(cells, False),
+}
 
 
 def z_index_reference(cells: Tensor) -> Tensor:

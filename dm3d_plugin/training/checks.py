@@ -2,6 +2,7 @@
 
 from ..building import check_choice, require_count
 from ..config.load import Config, has_dm3d_trainer, splits_of
+from ..data.augment import AUGMENTATIONS
 from ..data.readers import READERS, reader_config
 from ..data.transforms import TRANSFORMS
 from ..errors import InputError
@@ -44,6 +45,9 @@ def check_settings(config: Config, world: int = 1) -> None:
         raise InputError("The corruptions are made for single objects, and this config's model takes scenes.")
     _check_classes(config)
     for split in splits_of(config):
+        for name in (step["type"] for step in split.get("transform") or ()):
+            if name in AUGMENTATIONS and name not in TRANSFORMS:
+                raise InputError(f"{name} changes whole batches: list it in `augment`, not in a split's `transform`.")
         if split["type"] in READERS and not split.get("test_mode"):
             check_choice(READERS, reader_config(split), "data set")
 
