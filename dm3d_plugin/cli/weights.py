@@ -27,7 +27,10 @@ def run(arguments: argparse.Namespace) -> None:
         if (card := read_card(name if arguments.weights else shipped_weights()[name])) is None:
             raise InputError(f"{name} does not describe its model.")
         classes = card.class_names if arguments.weights else card.class_names[:LISTED_CLASSES]
-        facts = {"task": card.task, "classes": classes + ["..."] * (len(classes) < len(card.class_names))}
+        facts: dict[str, Any] = {
+            "task": card.task,
+            "classes": classes + ["..."] * (len(classes) < len(card.class_names)),
+        }
         if arguments.weights:
             keys = "class_labels", "merged_labels", "ignored_labels", "label_field", "up", "unit", "grid_size"
             facts |= {key: getattr(card, key) for key in (*keys, "feature_scales")} | card.provenance

@@ -66,7 +66,8 @@ def _check_all_are_names(selection: Selection, entries: Sequence[Entry]) -> None
 
 def _numbered(found: list[int], given: dict[int, str], chosen: dict[str, int]) -> Classes:
     """Numbers with one name are one class. Predictions give it the largest of them, or the `chosen` one."""
-    codes, spelling = defaultdict(list), {}
+    codes = defaultdict(list)
+    spelling: dict[Label, str] = {}
     for code, name in sorted(({code: str(code) for code in found} | given).items()):
         codes[folded(name)].append(code)
         spelling.setdefault(folded(name), name)

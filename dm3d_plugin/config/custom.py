@@ -31,6 +31,7 @@ OWN_SETTINGS = ("enc_mode", "drop_path", "checkpointing")  # of a backbone; they
 CROPS = ("DM3DSceneCrop", "DM3DCrop")
 WIDEST_RANGE = 32  # Files whose intensities differ by a larger factor come in different units, and share no scale.
 Settings = dict[str, Any]
+DEFAULTS: Settings = {"val_fraction": 0.2, "split_seed": 0, "ignore": [], "val": []}
 
 
 def complete(config: Settings, folder: Settings, flat: Settings | None, testing: bool, given: Collection[str]) -> None:
@@ -65,12 +66,11 @@ def _folder_of(config: Settings) -> Settings:
 
 def _checked(folder: Settings) -> Settings:
     """With every key, and with a lone value, as in `folder.features=color`, made a list."""
-    folder = {"val_fraction": 0.2, "split_seed": 0, "ignore": [], "val": []} | folder
-    folder = dict.fromkeys(("label", "features", "up", "size", "points", "grid_size")) | folder
+    folder = dict.fromkeys(("label", "features", "up", "size", "points", "grid_size")) | DEFAULTS | folder
     for key in ("features", "ignore", "val"):
         if isinstance(folder[key], str | int):
             folder[key] = [folder[key]]
-    folder["val"] = list(map(str, folder["val"]))
+    folder["val"] = [name for names in folder["val"] for name in str(names).split(",")]  # 08,09 is not a literal
     if unknown := [key for key in folder["features"] or () if key not in FEATURES]:
         raise InputError(f"folder.features may list {', '.join(FEATURES)}, but not {unknown[0]!r}.")
     if folder["up"] not in (*AXES, None):
@@ -138,7 +138,7 @@ def _select_for_test(
             listing.entries,
         ):
             considered += entries
-            if scored := selection.labelled(entries, may_be_blank=entries is not listing.entries):
+            if scored := selection.labelled(entries):
                 break
         scored = selection.unseen(scored, trained, up)
     if not scored:
@@ -187,7 +187,8 @@ def _learn_from(
         _select_for_test(config, folder, selection, classes, KnownFiles(earlier, by_color), folder["up"])
         return
 
-    scored = {name: selection.labelled(entries, may_be_blank=True) for name, entries in given.items()}
+    known = None if listing.by_class else classes.label_map
+    scored = {name: selection.labelled(entries, known) for name, entries in given.items()}
     drawn: list[Entry] = []
     if not any(scored.values()):
         recorded = set(data["train"].get("held_out") or ())  # by a flat config

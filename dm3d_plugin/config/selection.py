@@ -73,14 +73,19 @@ class Selection:
             return []
         return [label for label in labels if self.ignored.find(label) != -1]
 
-    def labelled(self, entries: Sequence[Entry], may_be_blank: bool = False) -> list[Entry]:
-        """Those that have true labels. With `may_be_blank`, files that all hold only 0 (in LAS, or 1) have none."""
+    def labelled(self, entries: Sequence[Entry], classes: LabelMap | None = None) -> list[Entry]:
+        """Those that have true labels, and given `classes` one of those.
+
+        A test folder whose files all hold only 0, or in LAS only 1, has placeholders and not labels.
+        """
         self.scan(entries)
-        blank = may_be_blank and all(
-            self.labels_of(entry) in ([], [0], [1] if self.facts[entry].is_las else []) for entry in entries
+        blank = all(
+            entry.split == "test" and self.labels_of(entry) in ([], [0], [1] if self.facts[entry].is_las else [])
+            for entry in entries
         )
         for entry in entries:
-            if blank or not self.labels_of(entry):
+            labels = [label for label in self.labels_of(entry) if classes is None or classes.find(label) is not None]
+            if blank or not labels:
                 self.left_out[entry] = PREDICTED if self.field_of(entry) in self.facts[entry].predicted else UNLABELLED
         return [entry for entry in entries if entry not in self.left_out]
 
@@ -171,7 +176,7 @@ class Selection:
             if entry in considered or reason == PREDICTED:
                 left_out[reason].append(entry.name)
         fields = [] if self.listing.by_class else sorted({str(self.field_of(entry)) for entry in entries})
-        settings = {
+        settings: dict[str, Any] = {
             "file_names": [entry.name for entry in entries],
             "coverage": {"label_fields": fields, "left_out": dict(left_out)},
         }

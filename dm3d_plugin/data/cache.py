@@ -2,11 +2,8 @@
 
 import json
 import logging
-import os
 import shutil
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -14,18 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock
-from rich.console import Console
-from rich.progress import track
 
 from ..errors import InputError
 from .batch import POINT_KEYS, Sample
-from .file_cache import FORMAT, cache_root, digest, version_of
+from .file_cache import BYTES_AT_ONCE, FORMAT, cache_root, digest, parallel_map, version_of, with_progress
 from .readers.base import Reader
 from .transforms import Configs, preprocess
-
-BYTES_PER_WORKER = 16 << 20  # Parsing less than this does not pay for starting a process.
-BYTES_PER_CHUNK = 128 << 20  # Of source files; it bounds the memory that building takes.
-MOST_WORKERS = 16
 
 logger = logging.getLogger(__name__)
 
@@ -103,19 +94,13 @@ def _read_checked(reader: Reader, index: int) -> Sample:
 def _read_chunks(reader: Reader, preprocessing: Configs, source_bytes: int) -> Iterator[list[Sample]]:
     """Parse in other processes, and preprocess here, on the GPU if there is one."""
     count = len(reader.names)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    workers = min(cores, MOST_WORKERS, source_bytes // BYTES_PER_WORKER)
-    length = max(1, workers, count * BYTES_PER_CHUNK // max(source_bytes, BYTES_PER_CHUNK))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    console = Console(stderr=True)
-    with ExitStack() as stack:
-        map_chunk: Any = map
-        if workers > 1:
-            pool = stack.enter_context(ProcessPoolExecutor(workers))
-            map_chunk = partial(pool.map, chunksize=-(-length // workers))
+    with parallel_map(source_bytes) as (map_all, workers):
+        length = max(workers, count * BYTES_AT_ONCE // max(source_bytes, BYTES_AT_ONCE))
         starts = range(0, count, length)
-        for start in track(starts, "Reading", console=console, transient=True, disable=not console.is_terminal):
-            clouds = map_chunk(partial(_read_checked, reader), range(start, min(start + length, count)))
+        for start in with_progress(starts, "Reading", len(starts)):
+            indices = range(start, min(start + length, count))
+            clouds = map_all(partial(_read_checked, reader), indices, chunksize=-(-length // workers))
             yield preprocess(list(clouds), preprocessing, device)
 
 

@@ -2,6 +2,7 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -41,7 +42,7 @@ def scatter(axes: Axes, view: View, colors: np.ndarray, size: float) -> None:
     axes.set_aspect("equal", adjustable="datalim")
 
 
-def add_legend(figure: Figure, colors: np.ndarray, texts: list[str], **placing: object) -> None:
+def add_legend(figure: Figure, colors: np.ndarray, texts: list[str], **placing: Any) -> None:
     patches = [Patch(color=tuple(color / 255)) for color in colors]
     legend = figure.legend(patches, list(map(printable, texts)), frameon=False, fontsize=9, **placing)
     for text in legend.get_texts():

@@ -71,8 +71,8 @@ def test_transforms_cannot_alter_it_and_workers_do_not_copy_it(shapenetpart):
 def test_parsing_in_processes_and_chunks_gives_the_same_clouds_and_errors(shapenetpart, monkeypatch, tmp_path):
     serial = CachedClouds(ShapeNetPart(shapenetpart, "test"))
     monkeypatch.setenv("DM3D_CACHE", str(tmp_path / "parallel"))
-    monkeypatch.setattr(cache, "BYTES_PER_WORKER", 1)
-    monkeypatch.setattr(cache, "BYTES_PER_CHUNK", 15_000)
+    monkeypatch.setattr("dm3d_plugin.data.file_cache.BYTES_PER_WORKER", 1)
+    monkeypatch.setattr(cache, "BYTES_AT_ONCE", 15_000)
     parallel = CachedClouds(ShapeNetPart(shapenetpart, "test"))
     for index in range(6):
         np.testing.assert_equal(parallel[index], serial[index])

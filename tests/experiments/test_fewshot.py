@@ -103,6 +103,8 @@ def test_an_interrupted_sweep_keeps_its_folds_and_ends_the_same(tmp_path, capsys
         patch.setattr(Run, "start_epoch", stop_in_second_fold)
         assert sweep(data, out.parent) == 130
     finished = (out / "fold0/model.safetensors").stat().st_mtime_ns
+    (other := write_folds(tmp_path / "other") / "5way_10shot/0.pkl").write_bytes(pickle.dumps(fold_contents(5), 3))
+    assert sweep(other.parents[1], out.parent) == 1 and "with other data" in capsys.readouterr().err
     assert sweep(data, out.parent, {**TINY, "epoch": 3}) == 1
     assert "epoch=2 (now 3)" in capsys.readouterr().err
     assert sweep(data, out.parent) == 0

@@ -31,7 +31,7 @@ def test_a_classifiers_head_gives_its_probabilities_from_them(classifier, shape)
 def test_each_point_of_an_object_has_its_row(segmenter, shape):
     model, shape[5] = load(segmenter), np.nan
     features, result = embed(model, shape, category="Lamp"), predict(model, shape, category="Lamp")
-    probabilities = model.head(torch.from_numpy(features))[:, list(result.names)].softmax(1)
+    probabilities = model.head(torch.from_numpy(features))[:, list(result.names)].softmax(1).numpy()
     np.testing.assert_allclose(np.delete(probabilities, 5, 0), np.delete(result.probabilities, 5, 0), atol=1e-5)
     assert not features[5].any()
 

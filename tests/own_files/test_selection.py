@@ -30,7 +30,8 @@ def write_folders(root, *folders, count=2):
     return root
 
 
-def test_a_drawn_split_keeps_copies_together(tmp_path):
+def test_a_drawn_split_keeps_copies_together(tmp_path, monkeypatch):
+    monkeypatch.setattr("dm3d_plugin.data.file_cache.BYTES_PER_WORKER", 1)  # Read in several processes
     for path in list(write_folders(tmp_path, "a", "b", count=10).glob("*/*")):
         np.save(path.with_name(f"copy of {path.stem}.npy"), np.loadtxt(path, "f4", delimiter=",", skiprows=1)[::-1, :3])
     data = built("classification", tmp_path).data
@@ -95,6 +96,13 @@ def test_an_unlabelled_test_folder_adds_no_class_and_stops_nothing(tmp_path, bla
         config.data.test.file_names == config.data.val.file_names and len(config.data.train.file_names) == 1 + has_val
     )
     assert len(config.data.val.coverage.left_out.unlabelled) == 1
+
+
+def test_a_val_folder_with_none_of_the_classes_is_replaced_by_a_drawn_one(tmp_path):
+    write_lumps(tmp_path / "train")
+    write_lumps(tmp_path / "val", 1, seed=1, kinds=(0, 0, 0))
+    data = built("segmentation", tmp_path, label="kind").data
+    assert data.val.file_names == data.train.held_out != [] and data.val.coverage.left_out.unlabelled == ["val/0.csv"]
 
 
 def test_a_label_that_training_lacks_is_ignored_and_named(tmp_path):

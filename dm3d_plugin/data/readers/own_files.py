@@ -127,11 +127,8 @@ class LabelledScenes(LabelledObjects):
         codes = sorted({*self.labels, *(code for code, _ in self.merged)})
         self.cutting = (self.grid_size, self.up, TILE_POINTS, tuple(codes), self.unit is not None)
         self.settings["cutting"] = self.cutting
-        self.tiles = [
-            (name, number, cells)
-            for name in self.names
-            for number, cells in enumerate(cached_facts(_tile_sizes, self.root / name, *self.cutting))
-        ]
+        sizes = zip(self.names, cached_facts(_tile_sizes, self.paths, *self.cutting), strict=True)
+        self.tiles = [(name, number, cells) for name, tiles in sizes for number, cells in enumerate(tiles)]
         self.names = [f"{name} (tile {number + 1})" if number else name for name, number, _ in self.tiles]
         self.paths = [self.root / name for name, *_ in self.tiles]
 

@@ -6,9 +6,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import track
-
 from ...errors import InputError
 from .. import files
 from ..file_cache import cached_facts
@@ -52,11 +49,8 @@ class FileFacts:
 
 def scan_files(paths: Sequence[Path], label_field: str | int | None, scenes: bool) -> list[FileFacts]:
     """A file is read again only when it changes. `label_field` may be None, for those with a label's usual name."""
-    console, field = Console(stderr=True), None if is_usual_field(label_field) else label_field
-    return [
-        FileFacts(path, **cached_facts(_examine, path, field, scenes))
-        for path in track(paths, "Reading the files", console=console, transient=True, disable=not console.is_terminal)
-    ]
+    found = cached_facts(_examine, paths, None if is_usual_field(label_field) else label_field, scenes)
+    return [FileFacts(path, **facts) for path, facts in zip(paths, found, strict=True)]
 
 
 def _examine(path: Path, label_field: str | int | None, is_scene: bool) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class Listing:
 
     def _class_folders(self, names: list[PurePosixPath], classes: Collection[str]) -> set[str]:
         """The top folders that are classes. One with a split's name is a split if class folders lie in it."""
-        inside = defaultdict(set)
+        inside: dict[str, set[str]] = defaultdict(set)
         for top, *lower in (name.parts[:-1] for name in names if len(name.parts) > 1):
             inside[top].update(folder for folder in lower[:1] if folder.lower() not in SPLIT_FOLDERS)
         named = {top for top in inside if top.lower() in SPLIT_FOLDERS}
