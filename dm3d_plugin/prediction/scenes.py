@@ -14,7 +14,7 @@ from ..data.batch import to_device
 from ..data.files import UNLABELLED
 from ..data.files.measured import Status, chunks, point_status
 from ..data.samples import feature_scales, rotate_up, scene_points
-from ..data.tiles import MARGIN_CELLS, TILE_POINTS, Tile, cell_leaders, cut_into_tiles
+from ..data.tiles import COUNTED_POINTS, TILE_POINTS, Tile, cell_leaders, cut_into_tiles
 from ..data.transforms import TRANSFORMS, prepare_batch
 from ..errors import InputError
 from .features import check_size, head_inputs
@@ -25,6 +25,7 @@ from .results import Segmentation, keeps_probabilities, label_names
 SMALLEST_TILE = 1000
 SCRAP_POINTS, MOST_SCRAPS = 100, 200  # Tiles this small are stray points; so many of them are a wrong unit.
 SAMPLE_POINTS = 1 << 19  # at most, that stand for a whole scan
+PYRAMID_MARGIN = 12  # cells past a cut. Twice as many made neighbour layers no more accurate on aerial tiles.
 SENSOR_RANGE = 2000.0
 UNIT_ADVICE = "If its unit is not the training data's, give the factor with --scale: 0.001 takes millimetres to metres"
 
@@ -75,7 +76,7 @@ class SceneLabeller:
         if self.grid_size == np.inf:
             raise InputError("Neither the model nor its preprocessing has a grid_size, which tiles are measured in.")
         self.cell = self.grid_size if self.model_grid == np.inf else self.model_grid
-        self.margin = getattr(model.backbone, "tile_margin", MARGIN_CELLS) * self.cell
+        self.margin = PYRAMID_MARGIN * self.cell if getattr(model.backbone, "is_pyramid", False) else None
         self.is_centred = any(step["type"] == "DM3DCenterShift" for step in self.steps)
         self.on_tile: Callable[[int, int], None] = lambda done, total: None
 
@@ -115,9 +116,8 @@ class SceneLabeller:
         sample = np.flatnonzero(is_measured)[:: int(is_measured.sum()) // SAMPLE_POINTS + 1].copy()
         scales = feature_scales(cloud.take(sample), self.card.feature_scales)
         upright_sample(self.model, cloud.take(sample[:1]), self.up, scales)  # A missing feature is named at once.
-        origin = np.median(self._placed(cloud, sample), axis=0)
         try:
-            tiles = self._tiles(cloud, is_measured, origin)
+            tiles, origin = self._tiles(cloud, is_measured, sample)
             labels = np.full(len(cloud), UNLABELLED, np.int32)
             confidence, best = np.zeros(len(cloud), np.float32), np.full(len(cloud), -1, np.float32)
             notes = self._doubts(self._placed(cloud, max(tiles, key=lambda tile: tile.cells).rows))
@@ -169,9 +169,11 @@ class SceneLabeller:
         coord = cloud.coord[rows] if cloud.unit is None else cloud.unit.to_metres(cloud.coord[rows])
         return rotate_up(coord, self.up or self.card.up, "z") * (self.scale or 1)
 
-    def _tiles(self, cloud: files.Cloud, is_measured: np.ndarray, origin: np.ndarray) -> list[Tile]:
-        """They are cut in float32, about `origin`. Their rows are the cloud's."""
-        coord, end = np.empty((3, is_measured.sum()), np.float32).T, 0
+    def _tiles(self, cloud: files.Cloud, is_measured: np.ndarray, sample: np.ndarray) -> tuple[list[Tile], np.ndarray]:
+        """Tiles of the cloud's rows, and their cuts' origin [3]. A large scan is cut in float32, to save memory."""
+        is_large = (count := is_measured.sum()) > COUNTED_POINTS
+        origin = np.median(self._placed(cloud, sample), axis=0) if is_large else np.zeros(3)
+        coord, end = np.empty((3, count), np.float32 if is_large else np.float64).T, 0
         for chunk in chunks(len(cloud)):
             part = self._placed(cloud, chunk.start + np.flatnonzero(is_measured[chunk])) - origin
             coord[end : (end := end + len(part))] = part.clip(-1e30, 1e30)
@@ -185,7 +187,7 @@ class SceneLabeller:
         measured = np.flatnonzero(is_measured)
         for tile in tiles:
             tile.rows[:] = measured[tile.rows]
-        return tiles
+        return tiles, origin
 
     def tile_logits(self, points: batch.Sample) -> tuple[torch.Tensor, np.ndarray]:
         """The logits [n, classes] of the points that the grid keeps, and each point's row [N] among them."""

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import takewhile
 
 from dm3d_plugin.data.files.columns import COLOR, COORD, NORMAL, UNITS, find_triple, plain_name
@@ -71,6 +72,7 @@ def find_layout(sample: list[Line]) -> Layout:
     return Layout(separator, _has_decimal_comma(numbers, separator), labels, is_text, axes, header, start)
 
 
+@lru_cache(maxsize=4096)  # Each cell of the sample is judged several times.
 def _is_number(cell: str) -> bool:
     return bool(cell) and to_number(cell.replace(",", ".")) is not None
 
@@ -81,7 +83,7 @@ def _count_numbers(cells: list[str]) -> int:
 
 def _fit(lines: list[Line], separator: str | None) -> float:
     """The fraction of numbers among the cells, summed over the rows that could be points."""
-    rows = [[cell for cell in split(text, separator) if cell] for _, text in lines[-40:]]
+    rows = [[cell for cell in split(text, separator) if cell] for _, text in lines[-40:] if (separator or "") in text]
     return sum(numbers / len(cells) for cells in rows if (numbers := _count_numbers(cells)) >= 3)
 
 
