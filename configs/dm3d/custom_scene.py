@@ -8,7 +8,7 @@ scheduler = dict(warmup_epochs=2)
 
 # `dm3d` fills in the classes, the split and the model's input from these. docs/own-files.md explains them.
 folder = dict(
-    label=None, ignore=[], names=None, features=None, up="z", val_fraction=0.2, split_seed=0, size=None, grid_size=None
+    label=None, ignore=[], names={}, features=None, up="z", val_fraction=0.2, split_seed=0, size=None, grid_size=None
 )
 
 model = dict(num_classes=2)

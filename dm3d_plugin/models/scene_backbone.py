@@ -108,7 +108,6 @@ class SceneBackbone(nn.Module):
         self.in_channels, self.grid_size, self.neighbours, self.enc_mode = in_channels, grid_size, neighbours, enc_mode
         self.layer_neighbours, self.heights, self.return_point = layer_neighbours, tuple(heights), return_point
         self.enc_channels, self.num_classes = tuple(enc_channels), require_count("num_classes", num_classes, least=0)
-        self.tile_margin = 12 if self.is_pyramid else 64  # the finest cells by which a tile should reach past a cut
         turns = [0, *accumulate(enc_depths)]
 
         def stages(widths: Sequence[int], convs: Sequence[int], depths: Sequence[int]) -> nn.ModuleList:
