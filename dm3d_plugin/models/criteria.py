@@ -32,6 +32,7 @@ class CrossEntropyLoss(nn.Module):
     """
 
     capturable = True
+    compilable = ("forward",)
     weight: Tensor | None
 
     def __init__(
