@@ -54,7 +54,9 @@ def task_of(config: Mapping[str, Any]) -> Task:
     kind, name = str(model.get("type")), config.get("task")
     if name is None:
         implied = (task for task in TASKS.values() if task.model_type and task.model_type in kind)
-        name = next(implied, SEMANTIC_SEGMENTATION).name
+        task = next(implied, SEMANTIC_SEGMENTATION)
+        has_categories = task is not PART_SEGMENTATION or model.get("category_parts")
+        name = (task if has_categories else OBJECT_SEGMENTATION).name
     if name not in list(TASKS):
         raise InputError(f"task must be one of {', '.join(TASKS)}, not {name!r}.")
     takes_objects = kind == "DM3DPartSegmentor" or model.get("backbone", {}).get("type") == "DM3D-v1m1"

@@ -180,6 +180,13 @@ def _learn_from(
             classes.names,
             classes.labels,
         )
+        if (
+            card is not None
+            and not (config["new_head"] or folder["size"])
+            and "head" in card.model
+            and card.kind is task
+        ):
+            config["model"]["head"] = dict(card.model["head"])
     data["up"] = folder["up"]
     by_color = "color" in data["train"].get("features", ())
     earlier = list(map(Fingerprint.decode, card and card.training_files or ()))

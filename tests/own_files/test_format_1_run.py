@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from dm3d_plugin import load
+from dm3d_plugin.cli import main
 from dm3d_plugin.prediction import model_input
 from tests.own_files.data import write_lumps
 from tests.support import dm3d, read_metrics
@@ -29,7 +30,9 @@ def test_its_weights_give_what_they_gave(name):
     model = load(f"run/{name}")
     logits = model(model_input(model, "data/0.csv"))["seg_logits"]
     assert logits[:8].flatten().tolist() == pytest.approx(GAVE["first_logits"], abs=1e-4)
-    assert dm3d("test", "custom_segmentation", data="data", weights=f"run/{name}", out="scores") == 0
+    assert (
+        main(["test", "--engine", "standalone", "--weights", f"run/{name}", "--data", "data", "--out", "scores"]) == 0
+    )
     assert (read_metrics("scores")["miou"], read_metrics("scores")["points"]) == (GAVE["miou"], GAVE["points"])
 
 
@@ -48,3 +51,10 @@ def test_it_resumes_and_ends_in_format_2(config, capsys):
     assert read_metrics("run")["training_loss"] == pytest.approx(GAVE["final_training_loss"], rel=1e-3)
     card = load("run/model.safetensors").card
     assert (card.label_field, card.ignored_labels, len(card.training_files)) == ("kind", [255], 4)
+
+
+def test_fine_tuning_keeps_its_whole_model_and_its_split(capsys):
+    options = {"folder.label": "kind", "folder.ignore": 255, "epoch": 1}
+    assert dm3d("train", "custom_segmentation", options, data="data", weights="run/model.safetensors", out="new") == 0
+    assert "100.0% of the parameters" in capsys.readouterr().out
+    assert read_metrics("new")["files"] == json.loads(Path("run/split.json").read_text())["held_out"]
