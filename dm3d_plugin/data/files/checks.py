@@ -36,8 +36,8 @@ def decoding(format_name: str, passing: tuple[type[Exception], ...] = ()) -> Ite
     """Around a call into a format's library, which may raise almost anything on a damaged file."""
     try:
         yield
-    except (InputError, MemoryError, *passing):
-        raise
     except Exception as error:
+        if isinstance(error, (InputError, MemoryError, *passing)):
+            raise
         cause = " ".join(str(error).split())[:200] or type(error).__name__
         raise InputError(f"it is truncated, damaged or not in {format_name} format ({cause})") from error

@@ -52,11 +52,12 @@ def read_las(path: Path, lean: bool = False) -> Cloud:
         return Cloud(coord)
     # Many point formats have room for a colour that was never measured.
     has_color = set(RGB) <= set(columns) and any(columns[name].any() for name in RGB)
+    fields = dict(zip("xyz", coord.T, strict=True)) | columns
     return Cloud(
         coord=coord,
         color=as_color([columns[name] for name in RGB]) if has_color else None,
         normal=as_normal([columns[name] for name in normal_names]) if normal_names else None,
-        fields=dict(zip("xyz", coord.T, strict=True)) | {n: c for n, c in columns.items() if not (lean and n in RGB)},
+        fields={name: fields[name] for name in fields if not (lean and name in (*"xyz", *RGB))},
         unit=las_unit(header, np.median(coord[:: len(coord) // 10_000 + 1], axis=0)),
         predicted=_predicted(header),
     )
