@@ -1,24 +1,5 @@
 # Semantic segmentation on nuScenes, by PTv3's recipe. It needs Pointcept.
-from dm3d_plugin.config.host_configs import pointcept_config
+from dm3d_plugin.config.host_configs import with_dm3d
 
-_base_ = [pointcept_config("nuscenes/semseg-pt-v3m1-0-base.py"), "../_base_/dm3d_scenes.py"]
-del pointcept_config
-
-save_path = "exp/nuscenes"
-model = dict(backbone=dict(_delete_=True, type="DM3D-v1m2", in_channels=4, grid_size=0.05))
-
-# The same recipe, on the mended classes that docs/scenes.md lists.
-eval_epoch = 1
-eval_interval = 1
-enable_wandb = False
-scheduler = dict(type="DM3DOneCycleLR", max_lr=None)
-train = dict(type="DM3DTrainer")
-test = dict(type="DM3DSemSegTester")
-hooks = [
-    dict(type="DM3DCheckpointLoader"),
-    dict(type="ModelHook"),
-    dict(type="DM3DInformationWriter"),
-    dict(type="DM3DSemSegEvaluator"),
-    dict(type="DM3DCheckpointSaver"),
-    dict(type="PreciseEvaluator", test_last=True),
-]
+globals().update(with_dm3d("nuscenes/semseg-pt-v3m1-0-base.py", save_path="exp/nuscenes"))
+del with_dm3d

@@ -46,8 +46,11 @@ def run(arguments: argparse.Namespace) -> None:
                 raise InputError(f"The study sets {taken.pop()} itself. Use --seeds and --out.")
             varied = argparse.Namespace(**vars(arguments) | {"config": source, "options": options})
             config = config_from(varied, weight=arguments.weights, overwrite=arguments.overwrite)
-            if not has_dm3d_trainer(config):
-                raise InputError(f'A study reads metrics.json, so {source} needs train = dict(type="DM3DTrainer").')
+            if config.get("train", {}).get("type") == "DefaultTrainer":  # ours writes the metrics.json
+                varied.options = [*options, "train.type=DM3DTrainer"]
+                config = config_from(varied, weight=arguments.weights, overwrite=arguments.overwrite)
+            if not has_dm3d_trainer(config) or any(hook["type"] == "InsSegEvaluator" for hook in config.hooks):
+                raise InputError(f"A study compares classifiers or segmentors on one data set, unlike {source}.")
             check_settings(config)
             if name and config.model.get("backbone", {}).get("type", "").startswith("DM3D"):
                 build_model(config.model.backbone.to_dict())  # a mistyped variant is refused now, not hours from now

@@ -1,6 +1,8 @@
 """Reads and writes configs in Pointcept's format, without Pointcept or torch."""
 
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
@@ -54,7 +56,9 @@ def read_config(path: Path, inheritors: tuple[Path, ...] = ()) -> dict[str, Any]
         raise InputError(f"{path} inherits from itself through _base_.")
     names: dict[str, Any] = {"__file__": str(path)}
     try:
-        exec(compile(path.read_bytes(), path, "exec"), names)
+        source = path.read_bytes()
+        with _class_lists_importable(path, source):
+            exec(compile(source, path, "exec"), names)
     except InputError:
         raise
     except Exception as error:
@@ -71,7 +75,24 @@ def read_config(path: Path, inheritors: tuple[Path, ...] = ()) -> dict[str, Any]
         if repeated := sorted(inherited.keys() & config.keys()):
             raise InputError(f"Several bases of {path} set {', '.join(repeated)}.")
         inherited |= config
-    return _merge(inherited, own)
+    return merge(inherited, own)
+
+
+@contextmanager
+def _class_lists_importable(path: Path, source: bytes) -> Iterator[None]:
+    """Some of Pointcept's configs import class names from it. Its packages' own code, which loads all, is skipped."""
+    package = path.parent.parent.parent / "pointcept"
+    if b"pointcept.datasets.preprocessing" not in source or "pointcept" in sys.modules or not package.is_dir():
+        yield
+        return
+    for name, folder in ("pointcept", package), ("pointcept.datasets", package / "datasets"):
+        sys.modules[name] = ModuleType(name)
+        sys.modules[name].__path__ = [str(folder)]
+    try:
+        yield
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "pointcept"]:
+            del sys.modules[name]
 
 
 def _copy(value: Any) -> Any:
@@ -81,11 +102,11 @@ def _copy(value: Any) -> Any:
     return type(value)(map(_copy, value)) if isinstance(value, list | tuple) else value
 
 
-def _merge(base: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
+def merge(base: dict[str, Any], child: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in child.items():
         extends = isinstance(value, dict) and not value.pop("_delete_", False) and isinstance(base.get(key), dict)
-        merged[key] = _merge(base[key], value) if extends else value
+        merged[key] = merge(base[key], value) if extends else value
     return merged
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..pretrained import find_weights, shipped_weights
+from .host_recipes import adopt
 from .imports import import_custom
 from .load import Config, configs_folder, find_config, has_dm3d_trainer, read_config, splits_of
 
@@ -47,11 +48,15 @@ def load_config(name: str | Path | None, options: Mapping[str, Any] | None = Non
         config.setdefault("custom_imports", {"imports": []})
         _apply(config, key, options.pop(key))
     import_custom(config)
+    if "train.type" in options:
+        _apply(config, "train.type", options.pop("train.type"))
+    adopt(config)  # first, so that the options reach what it adds
     spread_data_root(config)
     if config["data"].get("train", {}).get("type") in OWN_READERS:
         _build_for_folder(config, options, testing)
     else:
         _apply_all(config, options)
+        adopt(config)
     _fit_eval_epoch(config, asked="eval_epoch" in options)
     return Config(config)
 
@@ -131,7 +136,10 @@ def _parse_value(text: str) -> Any:
 def spread_data_root(config: dict[str, Any]) -> None:
     """Pointcept ignores a top-level `data_root` that no split uses. Here it moves them all."""
     root = config.pop("data_root", None)
-    if root is not None and all(split.get("data_root") != root for split in _with_root(splits_of(config))):
+    # One of Pointcept's defaults is left over where the splits were moved instead.
+    is_left_over = "test_only" in config and str(root).startswith("data/") and not Path(root).is_dir()
+    roots = [split["data_root"] for split in _with_root(splits_of(config))]
+    if root is not None and root not in roots and not (is_left_over and all(Path(each).is_dir() for each in roots)):
         _set_data_root(config, root)
 
 
@@ -145,8 +153,11 @@ def _set_data_root(config: dict[str, Any], root: str) -> None:
     splits = _with_root(splits_of(config))
     if not splits:
         raise InputError("This config reads no data folder, so --data and data_root cannot apply.")
-    for split in splits:
-        split["data_root"] = root
+    kind = (config["data"].get("val") or {}).get("type")
+    for split in splits:  # The other data sets of a joint training lie elsewhere.
+        is_joined = not any(split is each for each in splits_of(config))
+        if not is_joined or kind in (None, "ConcatDataset", split["type"]):
+            split["data_root"] = root
 
 
 def _apply(config: dict[str, Any], key: str, value: Any) -> None:
@@ -218,5 +229,6 @@ def settle(config: dict[str, Any]) -> Config:
     if config["eval_epoch"] > 1 or config["data"]["train"].get("loop") == config["epoch"]:
         config["data"]["train"].pop("loop", None)  # set by that launcher, to fold several epochs into one
         config["data"]["train"].update({"loop": config["data"]["loop"]} if "loop" in config["data"] else {})
+    adopt(config)
     _fit_eval_epoch(config, asked=False)
     return Config(config)

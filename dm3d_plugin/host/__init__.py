@@ -7,4 +7,4 @@ from .bootstrap import import_pointcept
 
 POINTCEPT_ROOT = import_pointcept()
 
-from . import block, datasets, hooks, registration, scenes, segmentor, tester, trainer, voxels  # noqa: E402, F401
+from . import block, datasets, hooks, prompts, registration, scenes, segmentor, tester, trainer, voxels, weights  # noqa: E402, F401

@@ -16,6 +16,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from ..errors import InputError
 
 ENGINES = ("pointcept.engines.train", "pointcept.engines.test")
@@ -29,6 +31,7 @@ ONLY_IMPORTED = (*PROBING, "pointops", "spconv", "torch_scatter", "torch_cluster
 def import_pointcept() -> Path:
     """Import Pointcept's engines, from POINTCEPT_ROOT or else from Python's path, and return the checkout's root."""
     root = _find_checkout()
+    _restore_in1d()
     if all(engine in sys.modules for engine in ENGINES):
         return root
     if missing := [name for name in NEEDED if find_spec(name) is None]:
@@ -42,6 +45,12 @@ def import_pointcept() -> Path:
         for engine in ENGINES:
             import_module(engine)
     return root
+
+
+def _restore_in1d() -> None:
+    """Pointcept's instance pipelines call this, which NumPy 2.4 removed."""
+    if not hasattr(np, "in1d"):
+        vars(np)["in1d"] = lambda values, *others, **options: np.isin(np.ravel(values), *others, **options)
 
 
 def _find_checkout() -> Path:

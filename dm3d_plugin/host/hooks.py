@@ -1,13 +1,16 @@
 """Hooks for DM3DTrainer. Each stands in for one of Pointcept's, and calls what the standalone loop calls."""
 
+import shutil
 from typing import Any
 
 import pointcept.utils.comm as comm
 from pointcept.engines.hooks import HookBase
 from pointcept.engines.hooks.builder import HOOKS
 
+from ..atomic import atomic_path
 from ..errors import InputError
 from ..training.run import Run
+from .weights import renaming
 
 
 class RunHook(HookBase):
@@ -24,8 +27,11 @@ class RunHook(HookBase):
 class DM3DCheckpointLoader(RunHook):
     """Pointcept's unpickles without restriction, and trains on if the file is missing or nothing in it fits."""
 
+    def __init__(self, keywords: str = "", replacement: str | None = None) -> None:
+        self.rename = renaming(keywords, replacement)
+
     def before_train(self) -> None:
-        self.run.restore()
+        self.run.restore(self.rename)
         self.trainer.start_epoch, self.trainer.best_metric_value = self.run.epoch, self.run.best_value
 
 
@@ -77,7 +83,13 @@ class DM3DEvaluator(RunHook):
 
 @HOOKS.register_module()
 class DM3DCheckpointSaver(RunHook):
-    """Writes model.safetensors and metrics.json too, and every file atomically."""
+    """Writes model.safetensors and metrics.json too, and every file atomically.
+
+    With `save_freq`, every so many of its checkpoints are also kept, as epoch_N.pth.
+    """
+
+    def __init__(self, save_freq: int | None = None) -> None:
+        self.save_freq = save_freq
 
     def after_epoch(self) -> None:
         run, info = self.run, self.trainer.comm_info
@@ -87,6 +99,9 @@ class DM3DCheckpointSaver(RunHook):
             name = info["current_metric_name"]
             run.record({name: float(info["current_metric_value"])}, (name,))
         run.save()
+        if self.save_freq and run.epoch % (self.save_freq * run.config.eval_interval) == 0 and comm.is_main_process():
+            with atomic_path(run.folder.last_checkpoint.with_name(f"epoch_{run.epoch}.pth")) as copy:
+                shutil.copyfile(run.folder.last_checkpoint, copy)
         self.trainer.best_metric_value = run.best_value
 
     def after_train(self) -> None:

@@ -16,11 +16,13 @@ from pointcept.engines.test import TESTERS
 from pointcept.engines.train import TRAINERS
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
+from ..config.host_recipes import SCENE_BACKBONE
 from ..config.imports import import_custom
 from ..config.load import Config, has_dm3d_trainer
 from ..errors import InputError
 from ..training.checks import check_settings
 from ..training.folder import RunFolder
+from .datasets import build_dataset
 from .registration import build_in
 from .settings import PrintableConfig, from_host, share_log
 from .tester import DM3DTester, load_model
@@ -87,6 +89,9 @@ def train_worker(config: dict[str, Any], first_line: str) -> None:
             folder.clear()
             folder.write_config(config)
     cfg = _set_up(config)
+    if not has_dm3d_trainer(config) and config["model"].get("backbone", {}).get("type") == SCENE_BACKBONE:
+        for split in config["data"]["train"].get("datasets") or [config["data"]["train"]]:
+            build_dataset(split)  # which names a wrong folder, where Pointcept's trainers fail in their sampler
     build_in(TRAINERS, cfg.train, cfg=cfg).train()
 
 

@@ -1,4 +1,4 @@
-"""Pointcept's evaluator, tester and schedule for scenes, mended, and reporting as the rest of DM3D does."""
+"""Pointcept's evaluator, tester and schedule for scenes, fixed, and reporting as the rest of DM3D does."""
 
 import logging
 import math
@@ -39,7 +39,7 @@ class DM3DOneCycleLR(OneCycleLR):
 
 
 class _EvenSteps:
-    """A rank's batches, and unlabelled ones until it has as many as any rank: the evaluator sums after each."""
+    """A rank's batches, and uncounted ones until it has as many as any rank: the evaluator sums after each."""
 
     def __init__(self, loader: Any, ignore_index: int) -> None:
         self.loader, self.ignore_index = loader, ignore_index
@@ -51,7 +51,9 @@ class _EvenSteps:
         yield from self.loader
         for _ in range(len(self) - len(self.loader)):
             batch = collate([self.loader.dataset[0]])
-            batch["origin_segment" if "inverse" in batch else "segment"].fill_(self.ignore_index)
+            # The loss keeps its labels, without which Pointcept's Lovász loss crashes. Only the counted ones go.
+            inverse = batch.setdefault("inverse", torch.arange(len(batch["segment"])))
+            batch["origin_segment"] = torch.full_like(inverse, self.ignore_index)
             yield batch
 
 
@@ -79,7 +81,8 @@ class DM3DSemSegEvaluator(RunHook, SemSegEvaluator):
         )
         predicted, names = union + hits - labelled, run.config.data.names
         scenes = len(trainer.val_loader.loader.dataset)
-        run.record(scene_results(names, hits.tolist(), labelled.tolist(), predicted.tolist(), scenes), SceneIoU.scores)
+        results = scene_results(names, hits.tolist(), labelled.tolist(), predicted.tolist(), scenes)
+        run.record({"data": run.config.data.get("description", run.config.data.val.type), **results}, SceneIoU.scores)
 
     def after_train(self) -> None:
         if self.run.results and comm.is_main_process():
@@ -122,7 +125,7 @@ class DM3DSemSegTester(DM3DTester):
         settings, (rank, world) = deepcopy(self.settings), rank_and_world()
         settings.save_path = str(folder)
         dataset, metric = build_dataset(settings.data.test), SceneIoU(settings.data, torch.device("cpu"))
-        share, workers = range(rank, len(dataset), world), min(1, settings.num_worker or 0)
+        shard, workers = range(rank, len(dataset), world), min(1, settings.num_worker or 0)
 
         def prediction(name: str) -> Path:
             return folder / "result" / f"{name}_pred.npy"
@@ -130,9 +133,9 @@ class DM3DSemSegTester(DM3DTester):
         def score(name: str, labels: Any) -> None:
             metric.add(torch.as_tensor(labels).long(), torch.as_tensor(np.load(prediction(name))), scenes=1)
 
-        for index in share:
+        for index in shard:
             prediction(dataset.get_data_name(index)).unlink(missing_ok=True)
-        loader = _ScoredLoader(dataset, sampler=share, num_workers=workers, collate_fn=SemSegTester.collate_fn)
+        loader = _ScoredLoader(dataset, sampler=shard, num_workers=workers, collate_fn=SemSegTester.collate_fn)
         loader.score = score
         model = getattr(self.model, "module", self.model)
         SemSegTester(PrintableConfig(settings.to_dict()), model, loader).test()

@@ -13,6 +13,7 @@ from pointcept.engines.train import TRAINERS, Trainer, TrainerBase
 from pointcept.utils.scheduler import SCHEDULERS as HOST_SCHEDULERS
 from torch.utils.data import DataLoader
 
+from ..config.load import Config
 from ..data.batch import collate
 from ..data.dataset import evaluation_loader, training_loader
 from ..models import build_model
@@ -29,6 +30,10 @@ from .registration import build_in
 from .settings import ENGINE, ensure_log, from_host
 
 
+def _matches(rule: Config, names: list[str]) -> bool:
+    return any(rule.get("keyword", "") in name for name in names)
+
+
 @TRAINERS.register_module()
 class DM3DTrainer(Trainer):
     """One of its epochs is one pass over the data. The hooks in hooks.py reach the shared state through `run`."""
@@ -41,6 +46,7 @@ class DM3DTrainer(Trainer):
         ensure_log(cfg, folder.path / "train.log")
         torch.backends.cudnn.deterministic = torch.are_deterministic_algorithms_enabled()  # Pointcept's seeding set it
         self.scores_itself = any(hook["type"] == "DM3DEvaluator" for hook in settings.hooks)
+        cfg.hooks, cfg.test = settings.to_dict()["hooks"], settings.test.to_dict()  # ours, for Pointcept's own configs
         super().__init__(cfg)
         self.max_epoch = settings.epoch
         step = TrainingStep(self.model, self.optimizer, self.scheduler, settings, len(self.train_loader))
@@ -101,7 +107,15 @@ class DM3DTrainer(Trainer):
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         if self.settings.optimizer.type in optimization.OPTIMIZERS:
-            return optimization.build_optimizer(self.settings, self.model)
+            # Pointcept's linear probes keep the rules for their frozen backbone.
+            frozen = [name for name, each in self.model.named_parameters() if not each.requires_grad]
+            trained = [name for name, each in self.model.named_parameters() if each.requires_grad]
+            rules = [
+                rule
+                for rule in self.settings.param_dicts or ()
+                if _matches(rule, trained) or not _matches(rule, frozen)
+            ]
+            return optimization.build_optimizer(Config(self.settings, param_dicts=rules), self.model)
         return super().build_optimizer()
 
     def build_scheduler(self) -> Any:

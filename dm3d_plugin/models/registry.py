@@ -11,6 +11,7 @@ foreign_builders: list[Callable[[Spec], Any | None]] = []
 # How the names of models start that only make layers. Some others of Pointcept's unpickle files, or fetch code.
 VETTED = ("DM3D", "DefaultClassifier", "DefaultSegmentor", "PT-v", "PointTransformer-", "LitePT-", "SpUNet", "MinkUNet",
           "SPVCNN", "OACNNs", "OctFormer-", "ST-v", "Swin3D-")  # fmt: skip
+FETCHING = "DM3DPPT-v1m1"  # which downloads CLIP
 
 
 def register(name: str | None = None) -> Callable[[type[Built]], type[Built]]:
@@ -36,7 +37,7 @@ def unvetted_types(config: Any) -> Iterator[str]:
     """The types in a model's config that a weights file may not ask for. Those in lower case are a block's parts."""
     if isinstance(config, Mapping):
         name = str(config.get("type", "DM3D"))
-        if not (name.islower() or name.startswith(VETTED)):
+        if name.startswith(FETCHING) or not (name.islower() or name.startswith(VETTED)):
             yield name
         config = list(config.values())
     for item in config if isinstance(config, list) else ():

@@ -1,7 +1,7 @@
 """Saving and opening weights. Opening a file never runs code from it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,8 @@ from .card import ModelCard
 from .registry import build_model, unvetted_types
 
 LEAST_FRACTION = 0.01  # of the parameters, for a file to start from. Point-MAE's fills about 6% of our classifier.
+Rename = Callable[[str], str]
+STUDENT = "student."  # the part of a Sonata checkpoint that its own recipes start from
 
 
 @dataclass
@@ -123,12 +125,17 @@ def _fill(model: nn.Module, state: Mapping[str, Tensor], path: Path, partial: bo
     return report
 
 
-def load_weights(model: nn.Module, path: str | Path, partial: bool = False, new_head: bool = False) -> LoadReport:
+def load_weights(
+    model: nn.Module, path: str | Path, partial: bool = False, new_head: bool = False, rename: Rename = str
+) -> LoadReport:
     """Fill `model` from any file that `load` opens.
 
     With `partial`, tensors that the file lacks stay as they are, and with `new_head` the head's do too.
+    `rename` changes the file's names first.
     """
-    state = _read(path, partial)[0]
+    state = {rename(name): tensor for name, tensor in _read(path, partial)[0].items()}
+    if partial and not any(name.startswith(STUDENT) for name in _unwrapped(model).state_dict()):
+        state = {name.removeprefix(STUDENT): tensor for name, tensor in state.items()}
     if new_head:
         state = {name: tensor for name, tensor in state.items() if not name.startswith(("head.", "seg_head."))}
     return _fill(_unwrapped(model), state, Path(path), partial)

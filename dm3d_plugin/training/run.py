@@ -26,7 +26,7 @@ from ..evaluation.coverage import coverage_of, describe_coverage
 from ..evaluation.evaluator import Evaluator
 from ..evaluation.metrics import Results
 from ..evaluation.report import write_metrics
-from ..models.weights import ModelCard, load_weights, read_card, read_checkpoint, save_weights
+from ..models.weights import ModelCard, Rename, load_weights, read_card, read_checkpoint, save_weights
 from ..ops import describe_backend
 from .checkpoint import check_resumable, recipe_of, write_checkpoint
 from .folder import RunFolder
@@ -84,8 +84,8 @@ class Run:
         if card.kind.labels_clouds and (loader.batch_size or 0) < 2:
             raise InputError("The classifier's BatchNorm needs at least 2 clouds in each GPU's training batch.")
 
-    def restore(self) -> None:
-        """Continue from the last checkpoint, or load the weights to start from."""
+    def restore(self, rename: Rename = str) -> None:
+        """Continue from the last checkpoint, or load the weights to start from, with `rename` on their names."""
         config = self.config
         self.card.provenance = provenance_of(config)
         if config.data.train["type"] in OWN_READERS:
@@ -96,7 +96,7 @@ class Run:
             if config.resume:
                 logger.info("The run stopped before its first checkpoint, so it starts again.")
             if config.weight is not None:
-                report = load_weights(self.model, config.weight, partial=True, new_head=config.get("new_head", False))
+                report = load_weights(self.model, config.weight, True, config.get("new_head", False), rename)
                 logger.info(f"Starting from {config.weight}. {report}")
                 self._inherit(Path(config.weight))
         if self.rank == 0:

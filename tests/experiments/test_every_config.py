@@ -12,8 +12,10 @@ from dm3d_plugin.config.overrides import load_config
 from dm3d_plugin.training import standalone
 from tests.experiments.shrinking import tiny_options
 from tests.host.harness import in_pointcept, needs_pointcept
+from tests.host.pipelines import PIPELINES
 from tests.scenes.data import HOST_SCENES
 
+CONFIGS = [name for name in shipped_configs() if name not in PIPELINES]  # tests/host runs those
 PEERS = ["shapenetpart_ptv3"]
 
 needs_peers = pytest.mark.skipif(
@@ -38,16 +40,14 @@ def step_and_evaluate(run, evaluate):
     assert run.results["samples"] > 0 and 0 <= run.best_value <= 1
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name not in (*PEERS, *HOST_SCENES)])
+@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in (*PEERS, *HOST_SCENES)])
 def test_standalone(name, tmp_path):
     run = standalone.build_run(shrunk(name, tmp_path))
     step_and_evaluate(run, run.evaluate)
 
 
 @needs_pointcept
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[needs_peers] if name in PEERS else []) for name in shipped_configs()]
-)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[needs_peers] if name in PEERS else []) for name in CONFIGS])
 @in_pointcept
 def test_under_pointcept(name, tmp_path):
     from pointcept.engines.defaults import default_setup

@@ -37,12 +37,15 @@ def labelled_points(name, data):
 
 
 @pytest.mark.parametrize("name", HOST_SCENES)
-def test_only_the_backbone_and_the_mended_classes_differ_from_ptv3s(name):
+def test_only_the_backbone_and_the_fixed_classes_differ_from_ptv3s(name):
     ours = load_config(name).to_dict()
     theirs = read_config(pointcept_root() / "configs" / name / "semseg-pt-v3m1-0-base.py")
     assert ours["model"].pop("backbone")["in_channels"] == theirs["model"].pop("backbone")["in_channels"]
+    assert ours["model"]["criteria"][1] == theirs["model"]["criteria"][1] | {"type": "DM3DLovaszLoss"}
+    ours["model"]["criteria"][1]["type"] = "LovaszLoss"
+    assert (ours.pop("amp_dtype"), theirs.pop("amp_dtype")) == ("bfloat16", "float16")
     changed = {key for key in theirs.keys() - {"data_root"} if ours[key] != theirs[key]}
-    assert changed == {"save_path", "eval_epoch", "enable_wandb", "scheduler", "train", "test", "hooks"}
+    assert changed == {"save_path", "eval_epoch", "enable_wandb", "scheduler", "param_dicts", "train", "test", "hooks"}
     assert ours["eval_interval"] == theirs["epoch"] // theirs["eval_epoch"]
     assert [ours["optimizer"]["lr"], ours["param_dicts"][0]["lr"]] == theirs["scheduler"]["max_lr"]
     assert load_config(name).model.backbone.grid_size == theirs["data"]["test"]["test_cfg"]["voxelize"]["grid_size"]
@@ -130,17 +133,26 @@ def test_an_info_file_of_nuscenes_runs_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize("has_inverse", [True, False])
 @in_pointcept
-def test_ranks_take_equal_steps_and_count_each_point_once(tmp_path):
+def test_ranks_take_equal_steps_and_count_each_point_once(has_inverse, tmp_path):
+    from pointcept.models.losses import LovaszLoss
+
     from dm3d_plugin.data.dataset import evaluation_loader
     from dm3d_plugin.host.datasets import build_dataset
     from dm3d_plugin.host.scenes import _EvenSteps
 
-    dataset, batches = build_dataset(load_config("scannet", {"data_root": str(write_scannet(tmp_path))}).data.val), []
+    split = load_config("scannet", {"data_root": str(write_scannet(tmp_path))}).data.val
+    if not has_inverse:
+        split.transform = [{"type": "ToTensor"}, {"type": "Collect", "keys": ("coord", "segment")}]
+    dataset, batches = build_dataset(split), []
     for rank in 0, 1:
         with pytest.MonkeyPatch.context() as patch:
             for module in "data.dataset", "host.scenes":
                 patch.setattr(f"dm3d_plugin.{module}.rank_and_world", lambda rank=rank: (rank, 2))
             batches += _EvenSteps(evaluation_loader(dataset, 1, 0), -1)
     assert len(batches) == 4
-    assert sum((batch["origin_segment"] >= 0).sum() for batch in batches) == labelled_points("scannet", tmp_path)
+    counted = [batch["origin_segment" if "inverse" in batch else "segment"] for batch in batches]
+    assert sum((labels >= 0).sum() for labels in counted) == labelled_points("scannet", tmp_path)
+    padding = batches[-1]["segment"]
+    assert LovaszLoss("multiclass", ignore_index=-1)(torch.zeros(len(padding), 20), padding).item() > 0
