@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backend import autocast_down, use_kernels
+from .backend import autocast_down, use_cpu_loops, use_kernels
 from .substitution import substitutable
 
 GATHERED_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 26}
+ROWS_WORTH_SKIPPING, ROWS_AT_ONCE = 256, 8192
 
 
 @substitutable
@@ -33,12 +34,25 @@ def _neighbourhoods(x: Tensor, adjacent: Tensor) -> Iterator[tuple[slice, Tensor
         yield rows, take(adjacent[rows].flatten()).view(-1, width)
 
 
+def _over_occupied_cells(x: Tensor, weight: Tensor, adjacent: Tensor) -> Tensor:
+    """A product for each of the 27 directions, without the empty cells: on a surface, two thirds of them."""
+    y = x.new_zeros(len(x), weight.shape[2])
+    for part, table in zip(y.split(ROWS_AT_ONCE), adjacent.split(ROWS_AT_ONCE), strict=True):
+        for sources, matrix in zip(table.T.contiguous(), weight, strict=True):
+            rows = (sources < len(x)).nonzero()[:, 0]
+            product = x.index_select(0, sources.index_select(0, rows)) @ matrix
+            part.index_copy_(0, rows, product.add_(part.index_select(0, rows)))
+    return y
+
+
 class _GridConv(torch.autograd.Function):
     """Adjacency is mutual, so both gradients come from one gather of dy: no atomics, and only x is kept."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, adjacent: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, adjacent)
+        if use_cpu_loops(x) and not use_kernels(x) and len(x) >= ROWS_WORTH_SKIPPING:
+            return _over_occupied_cells(x, weight, adjacent)
         y = x.new_empty(len(x), weight.shape[2])
         for rows, around in _neighbourhoods(x, adjacent):
             torch.mm(around, weight.flatten(0, 1), out=y[rows])

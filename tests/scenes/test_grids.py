@@ -126,3 +126,12 @@ def test_the_member_table_lists_each_cells_members(scene):
     _, grid = ops.build_grids(*scene, 0.1, [0, 1])
     for cell, members in enumerate(grid_geometry.member_table(grid, 8).tolist()):
         assert set(members) == set((grid.owner == cell).nonzero().flatten().tolist())
+
+
+def test_skipping_empty_cells_changes_no_convolution(scene, assert_near, monkeypatch):
+    monkeypatch.setattr("dm3d_plugin.ops.grid_convolution.ROWS_AT_ONCE", 100)
+    (grid,) = ops.build_grids(*scene, 0.05, [0])
+    x, weight = torch.randn(len(grid.keys), 4, device=grid.keys.device), torch.randn(27, 4, 3, device=grid.keys.device)
+    assert len(x) > 256  # Float32 then skips them on a CPU, and float64 never does.
+    dense = ops.grid_conv(x.double(), weight.double(), grid.adjacent)
+    assert_near(ops.grid_conv(x, weight, grid.adjacent), dense.float(), 1e-5)
