@@ -2,7 +2,7 @@
 _base_ = ["modelnet40.py"]
 
 save_path = "exp/modelnet40_plus_small"
-epoch = 16
+epoch = 12
 eval_interval = 4
 batch_size = 32
 batch_size_val = 32

@@ -2,8 +2,8 @@
 _base_ = ["shapenetpart.py"]
 
 save_path = "exp/shapenetpart_plus_small"
-epoch = 8
-eval_interval = 4
+epoch = 6
+eval_interval = 3
 batch_size = 32
 batch_size_val = 16
 batch_size_test = 16
