@@ -3,16 +3,15 @@
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
 from ..building import Choice, choose
-from ..ops.backend import at_least_float32
 from ..ops.continuity import continuity_gain
 from ..ops.differences import difference_context
+from ..ops.offsets import predict_offsets
 from .geometry import Geometry
-from .layers import NarrowLinear, SequenceFilter
+from .layers import SequenceFilter
 from .reordering import REORDERINGS
 from .resampling import RESAMPLINGS
 
@@ -32,9 +31,8 @@ class OffsetNetwork(nn.Module):
         self.semantic_proj = nn.Linear(channels, semantic, bias=False)
         self.conv = SequenceFilter(channels + semantic, taps=5, causal=False)
         self.reduce = nn.Linear(channels + semantic, hidden)
-        self.excite = nn.Sequential(
-            NarrowLinear(hidden, squeezed), nn.ReLU(), NarrowLinear(squeezed, hidden), nn.Sigmoid()
-        )
+        # Stored weights fix these keys.
+        self.excite = nn.ModuleDict({"0": nn.Linear(hidden, squeezed), "2": nn.Linear(squeezed, hidden)})
         self.predict = nn.Linear(hidden, 4)
 
     def forward(self, f: Tensor, geometry: Geometry) -> Tensor:
@@ -43,9 +41,9 @@ class OffsetNetwork(nn.Module):
         # A class token's row is zero, like the convolution's padding.
         context, contrast = difference_context(f, geometry.ball, geometry.is_point, own_weight=0.1)
         context = torch.cat([context, self.semantic_proj(contrast)], 1)
-        hidden = self.reduce(ops.sequence_conv([context], [self.conv()], packing).squeeze(0))
-        squeezed = packing.reduce(lambda cloud: cloud[:, geometry.first :].mean(1), hidden)
-        return at_least_float32(self.predict(F.relu(hidden * packing.broadcast(self.excite(squeezed))))).tanh()
+        context = ops.sequence_conv([context], [self.conv()], packing).squeeze(0)
+        layers = self.reduce, self.excite["0"], self.excite["2"], self.predict
+        return predict_offsets(context, [(layer.weight, layer.bias) for layer in layers], packing, geometry.first)
 
 
 class ContinuityGain(nn.Module):

@@ -32,15 +32,6 @@ class SequenceFilter(nn.Module):
         return ops.Filter(self.weight, self.bias, self.lookahead)
 
 
-class NarrowLinear(nn.Linear):
-    """A layer on so few rows that, compiled, a sum that fuses with its neighbours beats a matrix product."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() and x.is_cuda:
-            return (x[..., None, :].float() * self.weight).sum(-1) + self.bias
-        return super().forward(x)
-
-
 class DropPath(nn.Module):
     """In training, drops a residual branch for whole clouds; or, without a packing, single elements, as dropout."""
 

@@ -21,7 +21,7 @@ def gated_projection(scanned: Tensor, gates: Sequence[Tensor], mix: Tensor, weig
         mixed = GatedMix.apply(*(each.float() for each in (scanned, *gates, mix)))
         return project(mixed.to(scanned.dtype), weight.mT.flatten(1))
     # The three linear steps fold into one matrix: more arithmetic, but one launch.
-    return project(cross_gate(scanned, gates), (weight[..., None] * mix.transpose(0, 1)).sum(1).flatten(1))
+    return project(cross_gate(scanned, gates), (weight.mT[..., None] * mix).sum(2).flatten(1))
 
 
 def project(x: Tensor, weight: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .backend import at_least_float32, use_cpu_loops
-from .contract import FLAT_VARIANCE, SPREAD_EPSILON
+from .contract import FLAT_VARIANCE, LARGEST_CLOUD_OF_A_PROGRAM, SPREAD_EPSILON
 from .differences import difference_moments
 from .neighbours import Neighbours
 from .packing import Packing
@@ -22,6 +22,10 @@ def normalised_pool(
 ) -> Tensor:
     """[T, 2C] `softmax_pool`, with each cloud's differences divided by their standard deviation."""
     packing.check("x", x.shape[0])
+    if neighbours.use_kernels(x) and max(packing.sizes) <= LARGEST_CLOUD_OF_A_PROGRAM:
+        moments = torch.ops.dm3d.difference_moments(x, neighbours.index, neighbours.edges, neighbours.bounds, True)
+        scale = torch.ops.dm3d.inverse_spread(moments, packing.offset, x.shape[1], closeness.shape[1], first)
+        return softmax_pool(x, neighbours, closeness, scale, alpha, beta)
     if not neighbours.use_kernels(x) and use_cpu_loops(wide := at_least_float32(x)):
         from .cpu.pooling import NormalisedPool
 

@@ -71,7 +71,10 @@ def gaussian_gather(
 
     Where `keeps_own`, a row also keeps its own features, times the sigmoid of their norm.
     """
-    if not neighbours.use_kernels(source) and use_cpu_loops(wide := at_least_float32(source)):
+    if neighbours.use_kernels(source):
+        tables = neighbours.index, neighbours.edges, neighbours.bounds
+        return torch.ops.dm3d.gaussian_gather(source, shift.float(), width.float(), vectors.float(), keeps_own, *tables)
+    if use_cpu_loops(wide := at_least_float32(source)):
         from .cpu.gaussian import GaussianGather
 
         own = torch.empty(0, 1, dtype=torch.bool) if keeps_own is None else keeps_own

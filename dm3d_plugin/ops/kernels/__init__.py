@@ -4,15 +4,18 @@ from . import (  # noqa: F401
     convolution,
     differences,
     gating,
+    gaussian,
     grid_convolution,
     groups,
     neighbour_max,
     neighbours,
+    offsets,
     ordering,
     pooling,
     resampling,
     sampling,
     scan,
+    spread,
 )
 from .launch import try_launch
 

@@ -40,9 +40,10 @@ class Tiling(NamedTuple):
         height, width = self.shape(channels)
         return (rows + height - 1) // height, (channels + width - 1) // width
 
-    def launch(self, kernel: Any, shape: Sequence[int], *arguments: Any, **constants: Any) -> None:
-        """The kernel takes `arguments`, then those of `this_tile`, then `constants`."""
-        launch(kernel, self.grid(*shape), *arguments, *shape, *self.shape(shape[1]), num_warps=self.warps, **constants)
+    def launch(self, kernel: Any, shape: Sequence[int], *arguments: Any, depth: int = 1, **constants: Any) -> None:
+        """The kernel takes `arguments`, then those of `this_tile`, then `constants`. `depth` is a third grid axis."""
+        grid = *self.grid(*shape), depth
+        launch(kernel, grid, *arguments, *shape, *self.shape(shape[1]), num_warps=self.warps, **constants)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from triton.language import tensor
 
 from .launch import LOG2E, Tiling, load_rows, store_rows, this_tile
 from .resampling import collect
+from .sums import add_up
 
 TILE = Tiling(elements=1024, widest=64)
 
@@ -126,26 +127,23 @@ def softmax_pool_backward(
     dy: Tensor, x: Tensor, scale: Tensor, alpha: Tensor, beta: Tensor, closeness: Tensor, index: Tensor,
     edges: Tensor, bounds: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    """The gradient of x, and each tile's part of those of scale [T] and of alpha and beta [2, 2C]."""
-    (down, dscale, daffine), dedges = _empty_gradients(dy, x), x.new_empty(index.numel(), x.shape[1])
+    """The gradient of x, each tile's part of that of scale [T], and those of alpha and beta [2, 2C]."""
+    (down, dscale, total), dedges = _empty_gradients(dy, x), x.new_empty(index.numel(), x.shape[1])
+    daffine = total.new_empty(TILE.grid(*x.shape)[0], *total.shape)
     inputs = [each.contiguous() for each in (x, scale, alpha, beta, closeness, index, dy)]
     TILE.launch(_backward, x.shape, *inputs, dedges, down, dscale, daffine, K=index.shape[1])
-    return collect(dedges, None, down, edges, bounds), dscale, daffine
+    return collect(dedges, None, down, edges, bounds), dscale, add_up(daffine)
 
 
 def _empty_gradients(dy: Tensor, x: Tensor, *_: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, channels), (down, across) = x.shape, TILE.grid(*x.shape)
-    shapes = (across, rows), (down, 2, 2 * channels)
-    return (
-        x.new_empty(x.shape),
-        x.new_empty(shapes[0], dtype=torch.float32),
-        x.new_empty(shapes[1], dtype=torch.float32),
-    )
+    shapes = (TILE.grid(*x.shape)[1], x.shape[0]), (2, 2 * x.shape[1])
+    dscale, daffine = (x.new_empty(shape, dtype=torch.float32) for shape in shapes)
+    return x.new_empty(x.shape), dscale, daffine
 
 
 def _gradient(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     dx, dscale, daffine = softmax_pool_backward(dy, *ctx.saved_tensors)
-    return dx, dscale.sum(0), *daffine.sum(0), None, None, None, None
+    return dx, dscale.sum(0), *daffine, None, None, None, None
 
 
 softmax_pool_backward.register_fake(_empty_gradients)
