@@ -11,6 +11,8 @@ from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import use_kernels
 
+FEW_ROWS = 64  # On so few, the compiler fuses BatchNorm into fewer launches than our kernels take.
+
 
 def max_plus_mean(tokens: Tensor) -> Tensor:
     """[B, C] from `tokens` [B, G, C]."""
@@ -61,7 +63,7 @@ class DenseLayer(nn.Module):
         self.linear, self.norm = nn.Linear(in_channels, out_channels), nn.BatchNorm1d(out_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        if not use_kernels(x):
+        if not use_kernels(x) or len(x) <= FEW_ROWS:
             return ops.batch_norm(self.linear(x), self.norm, relu=True)
         weight = self.linear.weight
         if x.shape[1] % 8:  # the fast matrix products need rows of whole 16 bytes

@@ -5,7 +5,7 @@ from torch import Tensor
 
 LARGEST_CLOUD_IN_REGISTERS = 16384
 LARGEST_CLOUD_OF_A_PROGRAM = 1025  # where one program walks through a cloud: 1,024 tokens and the class token
-MOST_CONVOLUTIONS = 3  # in one launch
+MOST_PATHS = 3  # in one launch
 # Where all tokens are equal but for rounding, dividing by their spread would only blow up that and the gradient.
 FLAT_VARIANCE, SPREAD_EPSILON = 1e-10, 1e-5
 

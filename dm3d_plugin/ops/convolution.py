@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .backend import at_least_float32, use_cpu_loops, use_kernels
-from .contract import MOST_CONVOLUTIONS
+from .contract import MOST_PATHS
 from .packing import Packing
 
 
@@ -22,7 +22,7 @@ def sequence_conv(inputs: Sequence[Tensor], filters: Sequence[Filter], packing: 
     """[P, T, C] each of P `inputs` [T, C] cross-correlated with its filter, padded with zeros; then SiLU if asked."""
     packing.check("inputs", inputs[0].shape[0])
     lookaheads = [each.lookahead for each in filters]
-    if use_kernels(inputs[0]) and len(inputs) <= MOST_CONVOLUTIONS:
+    if use_kernels(inputs[0]) and len(inputs) <= MOST_PATHS:
         weights, biases = [each.weight.float() for each in filters], [each.bias.float() for each in filters]
         return torch.ops.dm3d.sequence_conv(list(inputs), weights, biases, packing.position_ids, lookaheads, silu)
     if use_cpu_loops(at_least_float32(inputs[0])):

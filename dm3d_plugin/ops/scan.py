@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .backend import at_least_float32, use_cpu_loops, use_kernels
-from .contract import scan_dtype
+from .contract import MOST_PATHS, scan_dtype
 from .packing import Packing
 from .substitution import substitutable
 
@@ -74,20 +74,20 @@ def projected_scan(
         from .cpu.scan import cpu_projected_scan
 
         return cpu_projected_scan(wide, last_gain, weights, packing).to(scan_dtype(u))
-    x_proj, delta_proj = _stack_both([each.x_proj for each in weights], [each.delta_proj for each in weights], u.dtype)
-    D, delta_bias = _stack_both([each.D for each in weights], [each.delta_bias for each in weights], weights[0].D.dtype)
-    A = torch.stack([-each.A_log.exp() for each in weights]).mT
-    low_rank, bc = (u @ x_proj.mT).split([delta_proj.shape[2], 2 * A.shape[2]], 2)
+    x_proj, delta_proj, A, D, delta_bias = _stack_weights(weights, u)
+    low_rank, bc = (u @ x_proj.mT).split([delta_proj.shape[2], 2 * A.shape[1]], 2)
     if last_gain is not None:
-        low_rank = low_rank * torch.stack([torch.ones_like(last_gain)] * (len(weights) - 1) + [last_gain])
-    return selective_scan(u, low_rank @ delta_proj.mT, bc, A, D, delta_bias, packing)
+        is_last = torch.arange(len(weights), device=u.device)[:, None, None] == len(weights) - 1
+        low_rank = low_rank * last_gain.where(is_last, 1)
+    return selective_scan(u, low_rank @ delta_proj.mT, bc, A.mT, D, delta_bias, packing)
 
 
-def _stack_both(first: list[Tensor], second: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Each list stacked and cast. In one buffer, the compiler makes one launch of it, and the gradients stay dense."""
-    flat = torch.cat([each.flatten().to(dtype) for each in (*first, *second)])
-    head, tail = flat.split([len(first) * first[0].numel(), len(second) * second[0].numel()])
-    return head.view(-1, *first[0].shape), tail.view(-1, *second[0].shape)
+def _stack_weights(weights: Sequence[ScanWeights], u: Tensor) -> Sequence[Tensor]:
+    """Each weight of all paths, with A in the place of A_log."""
+    if use_kernels(u) and len(weights) <= MOST_PATHS:
+        return torch.ops.dm3d.stack_scan_weights([each.float() for path in weights for each in path], u.dtype)
+    x_proj, delta_proj, A_log, D, delta_bias = (torch.stack(each) for each in zip(*weights, strict=True))
+    return x_proj, delta_proj, -A_log.exp(), D, delta_bias
 
 
 def selective_scan_reference(

@@ -73,7 +73,7 @@ def train_a_block(half, channels=48):
         with torch.autocast("cpu", dtype):
             DeformableMambaBlock(channels)(torch.randn(packing.rows, channels), geometry).sum().backward()
     with torch.autocast("cpu", half):
-        PatchEmbedding(3, (128, 128, 128), 128)(torch.randn(8, 4, 3)).sum().backward()
+        PatchEmbedding(3, (128, 128, 128), 128)(torch.randn(32, 4, 3)).sum().backward()
         source = torch.randn(packing.rows, 64, requires_grad=True)
         ops.neighbour_max(source, ops.Neighbours.of(own, packing), relative=True).sum().backward()
     for size in 1024, 20000:

@@ -7,6 +7,7 @@ from dm3d_plugin import ops
 from dm3d_plugin.models import Geometry
 from dm3d_plugin.ops import Packing, offsets, pooling
 from dm3d_plugin.ops.resampling import gaussian_gather
+from dm3d_plugin.ops.scan import ScanWeights, projected_scan
 
 pytestmark = [pytest.mark.usefixtures("backend"), pytest.mark.parametrize("backend", ["triton"], indirect=True)]
 SIZES, ROWS = [1, 2, 19], 25  # with a class token each
@@ -89,6 +90,18 @@ def test_a_nan_reaches_the_offsets_of_its_cloud_alone(random, device):
         x, list(zip(weights[::2], weights[1::2], strict=True)), Packing.uniform(2, 3, device), 0
     )
     assert y[:3].isfinite().all() and y[3:].isnan().all()
+
+
+@pytest.mark.parametrize(("paths", "channels", "dtype"), [(3, 50, torch.float32), (2, 5, torch.bfloat16)], ids=str)
+def test_projected_scan(paths, channels, dtype, random, device, assert_matches):
+    def scan(u, gain, *stacks):
+        weights = [ScanWeights(*each) for each in zip(*stacks, strict=True)]
+        with torch.autocast(device.type, torch.bfloat16, enabled=u.dtype == torch.bfloat16):
+            return projected_scan(u, gain, weights, Packing.uniform(1, 3, device))
+
+    shapes = (3, channels), (3 + 8, channels), (channels, 3), (4, channels), (channels,), (channels,)
+    u, x_proj, *others = random(*((paths, *shape) for shape in shapes))
+    assert_matches(scan, scan, [u.to(dtype), torch.rand(3, 1, device=device) + 1, x_proj / channels**0.5, *others])
 
 
 @pytest.mark.parametrize("parts", [1, 300, 3000])

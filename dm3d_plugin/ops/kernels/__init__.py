@@ -15,6 +15,7 @@ from . import (  # noqa: F401
     resampling,
     sampling,
     scan,
+    scan_weights,
     spread,
 )
 from .launch import try_launch

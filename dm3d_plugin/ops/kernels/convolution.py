@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from ..contract import MOST_CONVOLUTIONS
+from ..contract import MOST_PATHS
 from .launch import Tiling, load_rows, sigmoid, silu_slope, store_rows, this_tile, with_dense_rows
 from .sums import add_up
 
@@ -105,7 +105,7 @@ def _launch(
     for x, weight, bias, lookahead in zip(map(with_dense_rows, inputs), weights, biases, lookaheads, strict=True):
         bias = bias if bias is None else bias.contiguous()
         arguments += [x, weight.contiguous(), bias, x.stride(0), len(weight), lookahead]
-    arguments += [None, None, None, 0, 0, 0] * (MOST_CONVOLUTIONS - len(inputs))
+    arguments += [None, None, None, 0, 0, 0] * (MOST_PATHS - len(inputs))
     tile.launch(_convolve, inputs[0].shape, *arguments, *shared, depth=len(inputs), **constants)
 
 
