@@ -76,6 +76,7 @@ def train_a_block(half, channels=48):
         PatchEmbedding(3, (128, 128, 128), 128)(torch.randn(32, 4, 3)).sum().backward()
         source = torch.randn(packing.rows, 64, requires_grad=True)
         ops.neighbour_max(source, ops.Neighbours.of(own, packing), relative=True).sum().backward()
+        ops.weighted_gather(source, ops.Neighbours.of(own, packing), source[:, :4]).sum().backward()
     for size in 1024, 20000:
         ops.farthest_points(torch.rand(size, 3), ops.Packing.uniform(1, size, "cpu"), 8)
     coord, packing = torch.rand(1024, 3), ops.Packing.uniform(1, 1024, "cpu")

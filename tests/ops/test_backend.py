@@ -108,6 +108,8 @@ def test_every_operator_passes_opcheck(backend, device):
         model({"coord": coord, "offset": torch.tensor([4, 9])}).sum().backward()
         table = ops.Neighbours.of(torch.arange(9, device=device)[:, None], ops.Packing.uniform(1, 9, device))
         ops.neighbour_max(coord.clone().requires_grad_(), table).sum().backward()
+        ops.gather(coord.clone().requires_grad_(), table).sum().backward()
+        ops.weighted_gather(coord, table, coord[:, :1].clone().requires_grad_()).sum().backward()
         ops.grid_conv(coord, coord.new_ones(27, 3, 3), torch.zeros(9, 27, dtype=torch.int32, device=device))
     sources = "".join(path.read_text("utf-8") for path in (ROOT / "dm3d_plugin/ops/kernels").glob("*.py"))
     assert {operator.name() for operator in seen.calls} == set(re.findall(r"dm3d::\w+", sources))

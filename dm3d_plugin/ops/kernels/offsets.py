@@ -14,7 +14,7 @@ from triton.language import tensor
 from .launch import cloud_rows, launch, load_rows, sigmoid, store_rows
 from .sums import add_up
 
-ELEMENTS, WARPS = 8192, 8
+ELEMENTS, WARPS = 4096, 8
 
 
 @triton.jit
