@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +22,8 @@ KERNELS, COMPILER, GRAPH = "Triton kernels", "compiled layers", "CUDA graph"
 CHECKED_OBJECTS = 8
 CHECKED_SCENES, CHECKED_POINTS = 4, 256  # PyTorch's form of the scan takes one step at a time.
 COMPILED_FORMS = 64  # of one method: each level of a pyramid has its own
+# One launch for independent pointwise kernels, such as the casts of weights, where torch has these options.
+COMBINED_KERNELS: dict[str, Any] = {"combo_kernels": True, "combo_kernels_pointwise_only": True}
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +59,11 @@ class CompiledLayers:
     """
 
     def __init__(self, model: nn.Module) -> None:
+        from torch._inductor import list_options
+
+        options = COMBINED_KERNELS if COMBINED_KERNELS.keys() <= set(list_options()) else None
         self.forwards = {
-            (module, name): torch.compile(getattr(module, name), dynamic=False)
+            (module, name): torch.compile(getattr(module, name), dynamic=False, options=options)
             for module in model.modules()
             for name in getattr(module, "compilable", ())
         }

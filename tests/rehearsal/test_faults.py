@@ -161,7 +161,9 @@ def test_a_step_frees_its_graphs_without_the_collector():
 def test_accelerate_checks_itself_and_takes_strided_input_in_any_mode(card):
     model = build_step().module.eval()
     # One layer goes through the real tracer, which compiles again when a layout changes.
-    card.setattr(torch, "compile", lambda f, **k: COMPILE(f, backend="eager", **k) if f.__name__ == "tokenize" else f)
+    card.setattr(
+        torch, "compile", lambda f, **_: COMPILE(f, backend="eager", dynamic=False) if f.__name__ == "tokenize" else f
+    )
     fast = dm3d_plugin.accelerate(model, compile=True)
     for seed in range(4):
         with torch.inference_mode(seed < 3):
