@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +28,7 @@ class Cloud:
     unit: Unit | None = None  # of `coord`, if the file states one
     predicted: frozenset[str] = frozenset()  # the fields that `dm3d predict` wrote
     color_doubt: str | None = None  # why columns that may hold a colour were not read as one
+    records: tuple[Any, ...] = dataclasses.field(default=(), repr=False)  # a LAZ file's, if kept to be written again
 
     def __len__(self) -> int:
         return len(self.coord)
@@ -46,6 +48,7 @@ class Cloud:
             normal=None if self.normal is None else self.normal[rows],
             fields={name: values[rows] for name, values in self.fields.items()},
             faces=None,
+            records=(),
         )
 
     def in_metres(self) -> Cloud:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 LAS_SUFFIXES = (".las", ".laz")
 VLR_HEADER_BYTES, EVLR_HEADER_BYTES = 54, 60
 CHUNK_POINTS, VARIABLE_CHUNKS = 500_000, 2**32 - 1
+KEPT_BYTES = 200_000_000
 RGB = ("red", "green", "blue")
 MODEL_FIELDS = ("intensity", "return_number", "number_of_returns", "withheld", "classification", "strength")
 OUR_RECORD = "dm3d"
@@ -30,7 +31,10 @@ PREDICTED, PREDICTED_WITH_CODES = "Predicted by dm3d", "Predicted, as is classif
 
 
 def read_las(path: Path, lean: bool = False) -> Cloud:
-    """`lean` leaves out the fields that no model reads, and so takes about 30 bytes a point."""
+    """`lean` leaves out the fields that no model reads, and so takes about 30 bytes a point.
+
+    It is for prediction, so it keeps up to `KEPT_BYTES` of a LAZ file's records, which need not be decompressed again.
+    """
     with _open(path) as reader:
         header = reader.header
     names = [name for name in header.point_format.dimension_names if name not in ("X", "Y", "Z")]
@@ -38,8 +42,11 @@ def read_las(path: Path, lean: bool = False) -> Cloud:
     names = [name for name in names if not lean or name.lower() in MODEL_FIELDS or name in (*RGB, *normal_names)]
     # The system provides memory only as it is filled, so a false count in the header costs nothing.
     coord, columns, start = np.empty((header.point_count, 3)), {}, 0
-    with _open(path, names) as reader:
+    keeps = lean and header.are_points_compressed and header.point_count * header.point_format.size <= KEPT_BYTES
+    records = []
+    with _open(path, None if keeps else names) as reader:
         for points in _chunks(reader):
+            records += [points] * keeps
             rows = slice(start, start := start + len(points))
             coord[rows, 0], coord[rows, 1], coord[rows, 2] = points.x, points.y, points.z
             for name in names:
@@ -60,6 +67,7 @@ def read_las(path: Path, lean: bool = False) -> Cloud:
         fields={name: fields[name] for name in fields if not (lean and name in (*"xyz", *RGB))},
         unit=las_unit(header, np.median(coord[:: len(coord) // 10_000 + 1], axis=0)),
         predicted=_predicted(header),
+        records=tuple(records),
     )
 
 
@@ -73,8 +81,11 @@ def las_predicted(path: Path) -> frozenset[str]:
         return _predicted(reader.header)
 
 
-def extend_las(path: Path, source: Path, columns: dict[str, np.ndarray]) -> None:
-    """Copy `source` with `columns` as extra dimensions. `classification` replaces LAS's own, where it has a label."""
+def extend_las(path: Path, source: Path, columns: dict[str, np.ndarray], records: Sequence[Any] = ()) -> None:
+    """Copy `source` with `columns` as extra dimensions. `classification` replaces LAS's own, where it has a label.
+
+    `records` are the source's, if they were kept.
+    """
     import laspy
 
     with _open(source) as reader, decoding("LAS", passing=(OSError,)):
@@ -82,8 +93,8 @@ def extend_las(path: Path, source: Path, columns: dict[str, np.ndarray]) -> None
         header = copy.deepcopy(reader.header)
         _check_codes(header, columns.get("classification"))
         # A cloud-optimised file's index points at byte offsets, which the new dimensions move.
-        for records in (header.vlrs, header.evlrs or []):
-            records[:] = [record for record in records if record.user_id not in ("copc", OUR_RECORD)]
+        for vlrs in (header.vlrs, header.evlrs or []):
+            vlrs[:] = [record for record in vlrs if record.user_id not in ("copc", OUR_RECORD)]
         text = mark({*columns, *_predicted(reader.header)})
         header.vlrs.append(laspy.VLR(OUR_RECORD, 1, "Predicted fields", text.encode()))
         added = [name for name in columns if name != "classification"]
@@ -91,7 +102,7 @@ def extend_las(path: Path, source: Path, columns: dict[str, np.ndarray]) -> None
         header.add_extra_dims([laspy.ExtraBytesParams(name, columns[name].dtype, description) for name in added])
         with laspy.open(path, mode="w", header=header, encoding_errors="ignore") as writer:
             start = 0
-            for points in _chunks(reader):
+            for points in records or _chunks(reader):
                 rows = slice(start, start := start + len(points))
                 extended = laspy.ScaleAwarePointRecord.zeros(len(points), header=header)
                 _bytes(extended)[:, : points.array.itemsize] = _bytes(points)

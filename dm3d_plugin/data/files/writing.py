@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from itertools import chain, count
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from dm3d_plugin.data.files.ply import TYPE_NAMES, extend_ply, ply_names, write_
 from dm3d_plugin.errors import InputError
 
 # For the formats that a result keeps: the names of a file's fields, and how to copy it with more.
-KEPT_FORMATS = {
+KEPT_FORMATS: dict[str, tuple[Callable[[Path], list[str]], Callable[..., None]]] = {
     ".ply": (ply_names, extend_ply),
     ".pcd": (pcd_names, extend_pcd),
     **dict.fromkeys(LAS_SUFFIXES, (las_names, extend_las)),
@@ -83,7 +83,9 @@ def write_labelled(
         if colors is not None and suffix == ".ply" and cloud.color is None and not {*taken, field} & set(RGB):
             added = dict(zip(RGB, colors.T, strict=True)) | added
         with atomic_path(path) as temporary:
-            if copied:
+            if copied and cloud.records:
+                extend_las(temporary, copied, added, cloud.records)
+            elif copied:
                 KEPT_FORMATS[suffix][1](temporary, copied, added)
             else:
                 write_ply(temporary, existing | added, cloud.faces, [*added, *cloud.predicted])

@@ -94,11 +94,15 @@ def test_ply_keeps_map_coordinates_and_missing_rows(tmp_path):
     assert np.isnan(vertices["x"][1]) and vertices["label"][1] == -1
 
 
-@pytest.mark.parametrize("name", ["cloud.las", "cloud.laz"])
-def test_las_keeps_its_header_crs_and_fields(save, truth, tmp_path, name):
+@pytest.mark.parametrize("name, kept_bytes", [("cloud.las", 0), ("cloud.laz", 0), ("cloud.laz", 10_000)])
+def test_las_keeps_its_header_crs_and_fields(save, truth, tmp_path, monkeypatch, name, kept_bytes):
+    monkeypatch.setattr(las, "KEPT_BYTES", kept_bytes)
     source, out = save(name), tmp_path / f"out-{name}"
     source.write_bytes(source.read_bytes().replace(b"OTHER\0\0", "Société".encode("latin-1")))
-    assert write_labelled(out, read_cloud(source), truth.label + 300, truth.color[::-1]) == "predicted_label"
+    cloud = read_cloud(source, lean=True)
+    assert bool(cloud.records) == bool(kept_bytes) and not cloud.has_field("gps_time")
+    assert_array_equal(np.c_[cloud.coord, cloud.color], np.c_[read_cloud(source).coord, truth.color])
+    assert write_labelled(out, cloud, truth.label + 300, truth.color[::-1]) == "predicted_label"
     before, after = laspy.read(source), laspy.read(out)
     assert after.header.are_points_compressed == name.endswith("z")
     assert (after.header.version, after.point_format.id) == (before.header.version, before.point_format.id)
