@@ -17,7 +17,9 @@ folder = dict(
     label=None, ignore=[], names=None, features=None, up=None, val_fraction=0.2, split_seed=0, size=None, points=None
 )
 
-model = dict(backbone=dict(num_categories=0, num_points=1024), head=dict(num_classes=2), category_parts=[])
+model = dict(
+    backbone=dict(num_categories=0, num_points=1024), head=dict(num_classes=2), category_parts=[], part_loss=None
+)
 
 augment = [
     dict(type="DM3DResample", count=1280),

@@ -33,6 +33,7 @@ model = dict(
     ),
     head=dict(hidden_channels=64, dropout=0.0),
     mask_loss=True,
+    part_loss=dict(lovasz_weight=1.0),
 )
 
 augment = [

@@ -74,6 +74,14 @@ class CrossEntropyLoss(nn.Module):
         return weight
 
 
+def lovasz_slopes(is_member: Tensor, dtype: torch.dtype) -> Tensor:
+    """[..., N] how much each row adds to 1 - IoU if it is wrong after those before it. The worst row comes first."""
+    missed, members = is_member.cumsum(-1), is_member.sum(-1, keepdim=True)
+    union = members + torch.arange(1, is_member.shape[-1] + 1, device=is_member.device) - missed
+    jaccard = 1 - (members - missed).to(dtype) / union
+    return jaccard - F.pad(jaccard[..., :-1], (1, 0))
+
+
 class LovaszLoss(nn.Module):
     """The Lovász-softmax loss (Berman et al. 2018): a convex stand-in for 1 - IoU, averaged over the classes present.
 
@@ -100,10 +108,7 @@ class LovaszLoss(nn.Module):
             p, is_member = p[is_present], is_member[is_present]
         # Rows without a label have no error, so they sort last and add nothing.
         errors, order = (torch.where(is_member, 1 - p, p) * is_labelled).sort(dim=1, descending=True)
-        missed, members = is_member.gather(1, order).cumsum(1), is_member.sum(1, keepdim=True)
-        union = members + torch.arange(1, len(labels) + 1, device=p.device) - missed
-        jaccard = (1 - (members - missed).to(p.dtype) / union) * (members > 0)  # 1 - IoU, if the first i rows are wrong
-        slopes = jaccard - F.pad(jaccard[:, :-1], (1, 0))
+        slopes = lovasz_slopes(is_member.gather(1, order), p.dtype) * is_member.any(1, keepdim=True)
         return self.loss_weight * (errors * slopes).sum() / is_present.sum().clamp(min=1)
 
 

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import at_least_float32
+from .criteria import lovasz_slopes
 
 
 class PartLoss(nn.Module):
-    """Cross-entropy over the parts of each shape's category, plus `iou_weight` times one minus the shape's soft IoU.
+    """Cross-entropy over the parts of each shape's category, plus `lovasz_weight` times the shape's Lovász loss.
 
     `label_smoothing` spreads that fraction of each label over the category's parts. Negative labels do not count.
     """
@@ -22,13 +23,12 @@ class PartLoss(nn.Module):
         self,
         category_parts: Sequence[Sequence[int]],
         label_smoothing: float = 0.0,
-        iou_weight: float = 0.0,
-        lovasz_weight: float = 0.0,
+        lovasz_weight: float = 1.0,
     ) -> None:
         super().__init__()
-        if not category_parts or not (0 <= label_smoothing < 1 and iou_weight >= 0):
-            raise InputError("part_loss needs category_parts, a label_smoothing in [0, 1) and an iou_weight from 0.")
-        self.label_smoothing, self.iou_weight, self.lovasz_weight = label_smoothing, iou_weight, lovasz_weight
+        if not category_parts or not (0 <= label_smoothing < 1 and lovasz_weight >= 0):
+            raise InputError("part_loss needs category_parts, a label_smoothing in [0, 1) and a lovasz_weight from 0.")
+        self.label_smoothing, self.lovasz_weight = label_smoothing, lovasz_weight
         most = max(map(len, category_parts))
         padded = [[*parts, *[-1] * (most - len(parts))] for parts in category_parts]
         self.register_buffer("parts", torch.tensor(padded), persistent=False)
@@ -45,17 +45,6 @@ class PartLoss(nn.Module):
         truth, evenly = ((labels[:, None] == parts) & is_labelled).to(log_p.dtype), is_own / is_own.sum(1, keepdim=True)
         target = torch.lerp(truth, (evenly * is_labelled).to(truth.dtype), self.label_smoothing)
         loss = -(log_p * target).sum((1, 2)) / is_labelled.sum((1, 2)).clamp(min=1)
-        p = log_p.exp() * is_labelled
-        if self.iou_weight:
-            overlap = (p * truth).sum(2, keepdim=True)
-            union = (p + truth).sum(2, keepdim=True) - overlap
-            loss = loss + self.iou_weight * ((1 - (overlap + 1) / (union + 1)) * evenly).sum((1, 2))
-        if self.lovasz_weight:
-            errors, order = (truth - p).abs().sort(2, descending=True)
-            missed, members = truth.gather(2, order).cumsum(2), truth.sum(2, keepdim=True)
-            jaccard = 1 - (members - missed) / (
-                members + torch.arange(1, p.shape[2] + 1, device=p.device) - missed
-            ).clamp(min=1)
-            slopes = jaccard - nn.functional.pad(jaccard[..., :-1], (1, 0))
-            loss = loss + self.lovasz_weight * (errors * slopes * evenly).sum((1, 2))
-        return loss
+        errors, order = (truth - log_p.exp() * is_labelled).abs().sort(dim=2, descending=True)
+        lovasz = (errors * lovasz_slopes(truth.bool().gather(2, order), errors.dtype) * evenly).sum((1, 2))
+        return loss + self.lovasz_weight * lovasz

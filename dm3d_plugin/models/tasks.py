@@ -90,7 +90,9 @@ class DM3DPartSegmentor(TaskModel):
             raise InputError("label_smoothing would ask for the parts that mask_loss masks. Turn one of them off.")
         self.mask_loss = mask_loss
         self.part_loss = (
-            construct(PartLoss, part_loss, "part_loss", category_parts=category_parts) if part_loss else None
+            construct(PartLoss, part_loss, "part_loss", category_parts=category_parts)
+            if part_loss is not None
+            else None
         )
         self.head = self.build_head(head)
         self.category_parts = [list(parts) for parts in category_parts]
