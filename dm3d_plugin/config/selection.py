@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-import numpy as np
-
 from ..data.files.cloud import LABEL_NAMES
 from ..data.fingerprints import Box, Fingerprint, KnownFiles, in_columns
 from ..data.labels import Label, LabelMap, folded, is_usual_field
@@ -93,7 +91,7 @@ class Selection:
         """Those that training did not see. Where a scan overlaps a training file, its area is noted."""
         for entry in entries:
             facts = self.facts[entry]
-            positions = np.reshape(facts.anchor_positions, (-1, 3))
+            positions = facts.anchor_positions
             if trained.copies(facts.fingerprint):
                 self.left_out[entry] = TRAINED
             elif boxes := list(trained.overlaps(facts.fingerprint, positions).values()):
@@ -128,7 +126,7 @@ class Selection:
             facts = self.facts[entry]
             others = [stems.setdefault(entry.stem, index), *known.copies(facts.fingerprint)]
             if joins_overlaps:
-                others += known.overlaps(facts.fingerprint, np.reshape(facts.anchor_positions, (-1, 3)))
+                others += known.overlaps(facts.fingerprint, facts.anchor_positions)
             for other in others:
                 joined.merge(index, other)
         return [[entries[index] for index in sorted(group)] for group in joined.subsets()]

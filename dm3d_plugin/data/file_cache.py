@@ -28,9 +28,12 @@ MOST_WORKERS = 16
 def cache_root() -> Path:
     """DM3D_CACHE, or the user's cache folder, or else one for this command. Nothing is written beside the data."""
     if not os.environ.get("DM3D_CACHE"):
-        root = user_cache_path("dm3d")
-        if root.is_absolute() and os.access(next(filter(os.path.exists, (root, *root.parents))), os.W_OK):
-            return root
+        with suppress(OSError, RuntimeError):  # the second for a user without a home
+            root = user_cache_path("dm3d")
+            if root.is_absolute():
+                root.mkdir(parents=True, exist_ok=True)
+                if os.access(root, os.W_OK):
+                    return root
         os.environ["DM3D_CACHE"] = tempfile.mkdtemp(prefix="dm3d-")  # where workers and ranks find it too
         atexit.register(shutil.rmtree, os.environ["DM3D_CACHE"], ignore_errors=True)
     return Path(os.environ["DM3D_CACHE"])

@@ -5,7 +5,6 @@ place. A scan's also has anchors: the smallest hashes of its points, which every
 """
 
 import base64
-from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -78,10 +77,9 @@ class KnownFiles:
 
         self.fingerprints, self.by_color, self.width = fingerprints, by_color, SIGNATURE - (not by_color)
         self.tree = KDTree(np.reshape([each.signature for each in fingerprints], (-1, SIGNATURE))[:, : self.width])
-        self.owners = defaultdict(list)
-        for index, each in enumerate(fingerprints):
-            for anchor in each.anchors.tolist():
-                self.owners[anchor].append(index)
+        anchors = np.concatenate([np.empty(0, np.uint64), *(each.anchors for each in fingerprints)])
+        order, sizes = anchors.argsort(), np.array([len(each.anchors) for each in fingerprints], np.int64)
+        self.anchors, self.owners = anchors[order], np.arange(len(sizes)).repeat(sizes)[order]
 
     def copies(self, file: Fingerprint) -> list[int]:
         """The indices of the known files that hold the same cloud."""
@@ -89,9 +87,10 @@ class KnownFiles:
 
     def overlaps(self, file: Fingerprint, positions: np.ndarray) -> dict[int, Box]:
         """For each known scan that shares points with `file`, a box that errs on the side of holding them all."""
-        counts = Counter(index for anchor in file.anchors.tolist() for index in self.owners.get(anchor, ()))
+        starts, ends = (self.anchors.searchsorted(file.anchors, side) for side in ("left", "right"))
+        owners = [self.owners[start:end] for start, end in zip(starts, ends, strict=True) if end > start]
         boxes = {}
-        for index in (index for index, count in counts.items() if count >= FEWEST_SHARED):
+        for index in np.flatnonzero(np.bincount(np.concatenate([self.owners[:0], *owners])) >= FEWEST_SHARED).tolist():
             theirs = self.fingerprints[index].anchors
             shared = positions[np.isin(file.anchors, theirs)]
             low, high = shared.min(0), shared.max(0)

@@ -1,5 +1,6 @@
 """Labels as people write them, and the classes that they stand for."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
@@ -21,8 +22,8 @@ def folded(label: Label) -> Label:
 
 
 def distinct(labels: Iterable[Label]) -> list:
-    """The sorted labels, with the first spelling of each name."""
-    spellings = {folded(label): label for label in sorted(labels, reverse=True)}
+    """The sorted labels, with one spelling of each name: in lower case, if it has such."""
+    spellings = {folded(label): label for label in sorted(labels)}
     return sorted(unicodedata.normalize("NFC", x).strip() if isinstance(x, str) else x for x in spellings.values())
 
 
@@ -44,7 +45,7 @@ def read_labels(points: Cloud, field: str | int | None) -> tuple[list[Label], np
 def _parsed(value: Label) -> Label:
     """A column of numbers is read as text if one of its cells says NA."""
     if isinstance(value, str):
-        if folded(value) in MISSING:
+        if folded(value) in MISSING or re.fullmatch(r"#[A-Z0/]+[!?]", value):  # or a spreadsheet's error
             return UNLABELLED
         if not (whole := value.strip().removesuffix(".0")).removeprefix("-").isdecimal():
             return value

@@ -140,10 +140,10 @@ def test_a_folder_that_may_be_a_class_or_a_split_is_refused(tmp_path):
     [
         (
             ["Wall", "wall ", "NA", "nan", "caf\u00e9", unicodedata.normalize("NFD", "caf\u00e9")],
-            ["Wall", "caf\u00e9"],
-            [0, 0, -1, -1, 1, 1],
+            ["caf\u00e9", "wall"],
+            [1, 1, -1, -1, 0, 0],
         ),
-        (["10", "NA", "2", "#N/A", "10.0", "-1"], ["2", "10"], [1, -1, 0, -1, 1, -1]),
+        (["10", "NA", "2", "#DIV/0!", "10.0", "-1"], ["2", "10"], [1, -1, 0, -1, 1, -1]),
         (["door", "2", "NULL", "door", "2", ""], ["2", "door"], [1, 0, -1, 1, 0, -1]),
     ],
 )
@@ -218,6 +218,7 @@ def test_an_epochs_length_survives_pointcepts_launcher(tmp_path):
 
 def test_without_a_writable_home_the_cache_is_temporary(tmp_path, monkeypatch):
     monkeypatch.setenv("DM3D_CACHE", "")
-    monkeypatch.setattr("dm3d_plugin.data.file_cache.os.access", lambda *_: False)
+    (tmp_path / "home").touch()  # No folder can be made in a file.
+    monkeypatch.setattr("dm3d_plugin.data.file_cache.user_cache_path", lambda name: tmp_path / "home" / name)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     assert cache_root() == cache_root() and cache_root().parent == tmp_path

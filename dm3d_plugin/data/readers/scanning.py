@@ -1,5 +1,6 @@
 """Reads each of a user's files once, for the plain facts that a config is built from."""
 
+import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,11 +32,16 @@ class FileFacts:
     top_strength: float | None  # the typical maximum of its intensities
     grid_size: float | None  # that suits it, for a scan
     encoded: str  # its fingerprint
-    anchor_positions: list[list[float]]
+    encoded_positions: str
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
         return Fingerprint.decode(self.encoded)
+
+    @property
+    def anchor_positions(self) -> np.ndarray:
+        """[k, 3] of the fingerprint's anchors."""
+        return np.frombuffer(base64.b64decode(self.encoded_positions), np.float64).reshape(-1, 3)
 
     @property
     def is_las(self) -> bool:
@@ -49,11 +55,11 @@ class FileFacts:
 
 def scan_files(paths: Sequence[Path], label_field: str | int | None, scenes: bool) -> list[FileFacts]:
     """A file is read again only when it changes. `label_field` may be None, for those with a label's usual name."""
-    found = cached_facts(_examine, paths, None if is_usual_field(label_field) else label_field, scenes)
+    found = cached_facts(_facts_of, paths, None if is_usual_field(label_field) else label_field, scenes)
     return [FileFacts(path, **facts) for path, facts in zip(paths, found, strict=True)]
 
 
-def _examine(path: Path, label_field: str | int | None, is_scene: bool) -> dict[str, Any]:
+def _facts_of(path: Path, label_field: str | int | None, is_scene: bool) -> dict[str, Any]:
     cloud = files.read_cloud(path)
     is_scan = is_scene and cloud.faces is None
     points = files.measured_points(cloud, None, NOISE_CODES) if is_scan else cloud.take(cloud.finite)
@@ -81,5 +87,5 @@ def _examine(path: Path, label_field: str | int | None, is_scene: bool) -> dict[
         "top_strength": None if strength is None else typical_maximum(strength),
         "grid_size": float(suitable_grid_size(surface.coord)) if is_scene else None,
         "encoded": fingerprint.encode(),
-        "anchor_positions": positions.tolist(),
+        "encoded_positions": base64.b64encode(positions.astype(np.float64).tobytes()).decode(),
     }
