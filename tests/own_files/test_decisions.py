@@ -17,7 +17,8 @@ from dm3d_plugin.data.files import read_cloud
 from dm3d_plugin.models.weights import ModelCard, save_weights
 from dm3d_plugin.prediction import model_input
 from tests.experiments.shrinking import tiny_options
-from tests.own_files.data import write_csv, write_lumps
+from tests.models.test_stored_weights import FORMAT_2
+from tests.own_files.data import terrain, write_csv, write_las, write_lumps
 from tests.support import dm3d, read_metrics
 
 FOLDER = {"folder.label": "kind", "folder.ignore": 255, "folder.features": "strength", "folder.up": "y"}
@@ -221,3 +222,16 @@ def test_pre_training_weights_do_not_predict(run, tmp_path, capsys):
     for words in ["predict", cloud], ["inspect", cloud]:
         assert main([*words, "--weights", str(tmp_path / "w.safetensors"), "--out", str(tmp_path / "out")]) == 1
         assert "come from pre-training" in capsys.readouterr().err
+
+
+def test_a_predicted_scan_is_scored_against_its_own_classification(score, tmp_path, capsys):
+    weights, scan = FORMAT_2 / "scene.safetensors", write_las(tmp_path / "new/0.laz", *terrain(7, 1500, (10, 10)))
+    expected = score(weights, scan.parent, config="custom_scene")
+    for out, field in ("beside", []), ("over", ["--field", "classification"]):
+        words = ["--weights", str(weights), "--out", str(tmp_path / out), "--no-pictures", *field]
+        assert main(["predict", str(scan), *words]) == 0
+    results = score(weights, tmp_path / "beside", config="custom_scene")
+    assert results["miou"] == expected["miou"] < 1 and results["label_fields"] == ["classification"]
+    for out, options in ("over", None), ("beside", {"folder.label": "label"}):
+        assert dm3d("test", "custom_scene", options, data=tmp_path / out, weights=weights) == 1
+        assert "no file to score: 1 written by dm3d predict" in capsys.readouterr().err
