@@ -46,3 +46,4 @@ SEMANTIC = {
     "waymo": write_waymo,
 }
 PIPELINES = [*SEMANTIC, "scannet_pointgroup", "scannet_ppt", "pretrain/scannet_sonata", "scannet_sonata_linear"]
+PIPELINES += ["pretrain/scannet_sonata_small"]

@@ -1,8 +1,13 @@
-"""Plain PyTorch in place of the compiled and downloaded parts that some of Pointcept's pipelines call."""
+"""Plain PyTorch in place of the compiled and downloaded parts that some of Pointcept's pipelines call.
 
+python -m tests.host.stand_ins ARGUMENTS...    our command, on a CPU, with these
+"""
+
+import sys
 from importlib import import_module
 from types import SimpleNamespace
 
+import pytest
 import torch
 from scipy.sparse import csr_matrix
 from scipy.sparse.csgraph import connected_components
@@ -75,3 +80,9 @@ def install(patch):
     for module in (import_module(f"pointcept.{name}") for name in USERS):
         for name in STAND_INS.keys() & vars(module).keys():
             patch.setattr(module, name, STAND_INS[name])
+
+
+if __name__ == "__main__":
+    main = import_module("tests.host.cpu_patch").main
+    install(pytest.MonkeyPatch())
+    sys.exit(main(["dm3d", *sys.argv[1:]]))
