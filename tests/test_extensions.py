@@ -180,8 +180,7 @@ print(type(dm3d_plugin.load("run/model.safetensors").backbone.blocks[0].mixer)._
     ("imports", "message"),
     [(["absent_parts"], "absent_parts, which cannot be imported"), (["my/parts.py"], "no .py or path")],
 )
-def test_a_module_that_cannot_be_imported_is_named(imports, message, monkeypatch):
-    monkeypatch.setitem(sys.modules, "dm3d_plugin.host", None)
+def test_a_module_that_cannot_be_imported_is_named(imports, message):
     with pytest.raises(InputError, match=message):
         load_config("demo", {"custom_imports.imports": imports})
 

@@ -45,7 +45,9 @@ def _import(name: str) -> None:
         invalidate_caches()
     try:
         import_module(name)
-    except ModuleNotFoundError:  # Perhaps it needs Pointcept, whose bare clone only our host can import.
-        with suppress(ModuleNotFoundError):
+    except ModuleNotFoundError as error:
+        if error.name in (name, package):
+            raise
+        with suppress(ModuleNotFoundError):  # Perhaps it needs Pointcept, whose bare clone only our host can import.
             import_module(HOST)
         import_module(name)

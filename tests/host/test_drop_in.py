@@ -41,7 +41,14 @@ def train_with_stock_classes(path, options):
 
 
 def test_every_example_is_run_here():
-    assert all(f'"{title}"' in Path(__file__).read_text() for title in EXAMPLES) and len(EXAMPLES) == 4
+    assert all(f'"{title}"' in Path(__file__).read_text() for title in EXAMPLES) and len(EXAMPLES) == 5
+
+
+@needs_pointcept
+def test_a_new_scene_config_takes_one_call():
+    config = run_example("matterport.py")
+    assert config["model"]["backbone"] == {"type": "DM3D-v1m2", "in_channels": 6, "grid_size": 0.02}
+    assert (config["epoch"], config["train"]["type"], config["data"]["num_classes"]) == (100, "DM3DTrainer", 21)
 
 
 def test_the_block_in_plain_pytorch():

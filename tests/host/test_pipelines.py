@@ -216,3 +216,18 @@ def test_a_registered_reader_and_loss_reach_pointcepts_registries(shapenetpart):
     dataset = build_dataset({"type": "MyParts", "data_root": str(shapenetpart), "split": "test"})
     assert (pickle.loads(pickle.dumps(dataset))[5]["coord"] == dataset[5]["coord"]).all()
     assert build_criteria([{"type": "MyLoss"}])(torch.ones(2), torch.zeros(2)) == 1
+
+
+@in_pointcept
+def test_a_rank_imports_the_users_parts_by_receiving_the_config(tmp_path):
+    from pointcept.utils.config import Config
+
+    from dm3d_plugin.ops import CURVES
+
+    (tmp_path / "rank_parts.py").write_text("import dm3d_plugin\ndm3d_plugin.register_order('of_a_rank')(len)\n")
+    sent = multiprocessing.reduction.ForkingPickler.dumps(Config({"custom_imports": {"imports": ["rank_parts"]}}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        assert "of_a_rank" not in CURVES
+        pickle.loads(sent)
+    assert CURVES.pop("of_a_rank") is len

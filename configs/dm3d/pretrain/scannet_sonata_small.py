@@ -10,10 +10,12 @@ recipe["scheduler"]["max_lr"] = recipe["optimizer"]["lr"]
 recipe["model"].update(backbone=encoder, head_in_channels=sum(encoder["enc_channels"][-4:]), up_cast_level=3)
 recipe["model"].update(head_hidden_channels=256, head_embed_channels=64, head_num_prototypes=256, momentum_base=0.98)
 
-thinning, _, views, *_, collect = recipe["data"]["train"]["transform"]
-thinning.update(grid_size=0.04)
+rooms = recipe["data"]["train"]
+rooms.update(type="DM3DScanNetDataset")  # which needs no normals, and caches the thinned scans
+rooms["transform"][0] = dict(type="DM3DGridSample", grid_size=0.04)
+views, collect = rooms["transform"][2], rooms["transform"][-1]
 views.update(view_keys=("coord", "origin_coord", "color"), max_size=4000)
 collect.update(global_feat_keys=("global_color",), local_feat_keys=("local_color",))
 
 globals().update(recipe)
-del find_config, read_config, recipe, encoder, thinning, views, collect, _
+del find_config, read_config, recipe, encoder, rooms, views, collect
