@@ -35,6 +35,8 @@ class AttentionMixer(nn.Module):
 
     def _attend_in_patches(self, clouds: Tensor) -> Tensor:
         count, size, _ = clouds.shape
+        if not isinstance(size, int) and torch.compiler.is_exporting():
+            raise InputError("A scene model with attention cannot be exported: its patches depend on the scene's size.")
         if size <= self.patch_size:
             return self._attend(clouds)
         whole = size - size % self.patch_size

@@ -20,7 +20,7 @@ SAMPLING_ORDER = "sampling"  # no curve: the tokens stay as farthest-point sampl
 
 def curve_order(coord: Tensor, packing: Packing, grid_size: float, curve: str = "hilbert") -> Tensor:
     """[N] rows that put each cloud of `coord` [N, 3] in the order of a curve through its own grid cells."""
-    packing.check("coord", len(coord))
+    packing.check("coord", coord.shape[0])
     # CUDA and the compiler multiply by a reciprocal, which in float32 puts some points in other cells. In float64 the
     # error is too small to change the quotient's rounding to float32.
     cells = (
