@@ -54,7 +54,7 @@ def _our_hook(hook: dict[str, Any]) -> dict[str, Any]:
 
 def _move_peak_rates(config: dict[str, Any], is_new: bool) -> None:
     """`max_lr` has a rate for each of Pointcept's parameter groups. We split those further, so each gets its own."""
-    scheduler, groups = config.get("scheduler", {}), [config.get("optimizer"), *(config.get("param_dicts") or ())]
+    scheduler, groups = config.get("scheduler", {}), [config.get("optimizer", {}), *(config.get("param_dicts") or ())]
     peaks = scheduler.get("max_lr")
     if scheduler.get("type") not in ("OneCycleLR", "DM3DOneCycleLR") or peaks is None:
         return

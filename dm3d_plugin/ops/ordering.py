@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ _as_float32._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def require_orders(order: str | Sequence[str], *others: str) -> list[str]:
     """A backbone's `order` as a list of names: CURVES, perhaps with `-trans` and `-reversed`; or `others`."""
-    orders = list(order) if isinstance(order, list | tuple) else [order]
+    orders: list[Any] = list(order) if isinstance(order, list | tuple) else [order]
     for name in orders or [order]:
         if name not in others and not (isinstance(name, str) and _curve_of(name) in CURVES):
             raise InputError(

@@ -111,7 +111,8 @@ class SequenceConv(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        tensors, gradients = ctx.saved_tensors, []
+        tensors = ctx.saved_tensors
+        gradients: list[Tensor] = []
         for path, its_dy in enumerate(dy.contiguous().numpy(force=True)):
             x, weight, bias = tensors[3 * path : 3 * path + 3]
             dx, parts = x.new_empty(x.shape), np.zeros((len(ctx.tasks), weight.shape[0] + 1, x.shape[1]), np.float32)

@@ -15,7 +15,7 @@ from .threads import add_up, run_tasks, shards
 
 
 @inlined
-def _squared_distance(vectors: ndarray, shift: ndarray, row: int, j: int) -> float:
+def _squared_distance(vectors: ndarray, shift: ndarray, row: int, j: int) -> np.float32:
     squared = np.float32(0)
     for axis in range(shift.shape[1]):
         squared += (vectors[row, j, axis] - shift[row, axis]) ** 2
