@@ -9,6 +9,7 @@ import argparse
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,7 +47,8 @@ def beside_a_lower_room(scan: Sample) -> Sample:
 
 
 def measure(run: Path, rooms: bool) -> dict[str, float]:
-    config, model = load_config(run / "config.py"), load(run / "model.safetensors")
+    config = load_config(run / "config.py")
+    model: Any = load(run / "model.safetensors")
     reader = open_reader(config.data.val)
     scans = [reader.read(index) for index in range(len(reader.names))]
     class_of = {label: index for index, label in enumerate(model.card.class_labels or range(len(config.data.names)))}

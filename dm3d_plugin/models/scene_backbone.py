@@ -178,7 +178,7 @@ class SceneBackbone(nn.Module):
         return [Level(each, grid.packing, self.window_radius) for each, grid in zip(tables, grids, strict=True)]
 
     def _tables_of(self, grid: Grid, number: int) -> dict[str, Tensor]:
-        stages = [self.encoder[number], *self.decoder[number : number + 1]]
+        stages: list[Any] = [self.encoder[number], *self.decoder[number : number + 1]]
         tables = {"coord": grid.coord, "owner": grid.owner, **({"cells": grid.cells} if self.enc_mode else {})}
         if self.is_pyramid:
             tables["neighbours"] = nearest_cells(grid, self.layer_neighbours)

@@ -40,6 +40,7 @@ def choose_norms(model: nn.Module, conditions: Sequence[str], condition: str | S
             f"This model has norms for each of {', '.join(conditions)}. The batch's `condition` must name one of them "
             f"for all its clouds, but it is {condition!r}."
         )
+    active = conditions.index(names.pop())
     for module in model.modules():
         if isinstance(module, ConditionalNorm):
-            module.active = list(conditions).index(*names)
+            module.active = active

@@ -40,7 +40,7 @@ class DM3DSegmentor(TaskModel):
             raise InputError(f"backbone_out_channels is {backbone_out_channels}, but the backbone gives {width}.")
         if head is not None:
             self.seg_head = build_model(head, **({"in_channels": width} if width else {}))
-        elif num_classes is None and getattr(self.backbone, "num_classes", 0):
+        elif num_classes is None and getattr(self.backbone, "num_classes", None):
             self.seg_head = nn.Identity()
         elif num_classes and width:
             self.seg_head = nn.Linear(width, num_classes)
