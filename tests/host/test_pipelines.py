@@ -152,6 +152,12 @@ def test_the_sonata_configs_sizes_fit_each_other_and_scannets():
         assert (rule.keyword in name) == (".blocks." in name or ".convs." in name)
 
 
+def test_the_small_sonata_encoder_is_scannet_smalls():
+    sonata, whole = load_config("pretrain/scannet_sonata_small").model, load_config("scannet_small").model.backbone
+    assert sonata.backbone == whole | {"enc_mode": True, "mask_token": True}
+    assert sonata.head_in_channels == sum(whole.enc_channels[-1 - sonata.up_cast_level :])
+
+
 def swapped_config(folder, relative, **keys):
     """One of Pointcept's configs, as a user changes it."""
     backbone = {"_delete_": True, "type": "DM3D-v1m2", **BACKBONE}
