@@ -1,6 +1,6 @@
 """The deformable scan: where each token moves in space and along the sequence, and what it finds there."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -42,7 +42,7 @@ class OffsetNetwork(nn.Module):
         context, contrast = difference_context(f, geometry.ball, geometry.is_point, own_weight=0.1)
         context = torch.cat([context, self.semantic_proj(contrast)], 1)
         context = ops.sequence_conv([context], [self.conv()], packing).squeeze(0)
-        layers = self.reduce, self.excite["0"], self.excite["2"], self.predict
+        layers: tuple[Any, ...] = self.reduce, self.excite["0"], self.excite["2"], self.predict
         return predict_offsets(context, [(layer.weight, layer.bias) for layer in layers], packing, geometry.first)
 
 
