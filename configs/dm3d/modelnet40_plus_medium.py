@@ -23,4 +23,5 @@ augment = [
     dict(type="DM3DResample", count=1024),
     dict(type="DM3DScale", low=2 / 3, high=3 / 2, per_axis=True),
     dict(type="DM3DFlip"),
+    dict(type="DM3DRotate", step=90),  # Users' objects face any way.
 ]

@@ -14,21 +14,16 @@ from .criteria import lovasz_slopes
 class PartLoss(nn.Module):
     """Cross-entropy over the parts of each shape's category, plus `lovasz_weight` times the shape's Lovász loss.
 
-    `label_smoothing` spreads that fraction of each label over the category's parts. Negative labels do not count.
+    Negative labels do not count.
     """
 
     parts: Tensor
 
-    def __init__(
-        self,
-        category_parts: Sequence[Sequence[int]],
-        label_smoothing: float = 0.0,
-        lovasz_weight: float = 1.0,
-    ) -> None:
+    def __init__(self, category_parts: Sequence[Sequence[int]], lovasz_weight: float = 1.0) -> None:
         super().__init__()
-        if not category_parts or not (0 <= label_smoothing < 1 and lovasz_weight >= 0):
-            raise InputError("part_loss needs category_parts, a label_smoothing in [0, 1) and a lovasz_weight from 0.")
-        self.label_smoothing, self.lovasz_weight = label_smoothing, lovasz_weight
+        if not category_parts or lovasz_weight < 0:
+            raise InputError("part_loss needs category_parts, and a lovasz_weight of at least 0.")
+        self.lovasz_weight = lovasz_weight
         most = max(map(len, category_parts))
         padded = [[*parts, *[-1] * (most - len(parts))] for parts in category_parts]
         self.register_buffer("parts", torch.tensor(padded), persistent=False)
@@ -43,8 +38,7 @@ class PartLoss(nn.Module):
         own_logits = logits.mT.gather(1, parts.clamp(min=0).expand(-1, -1, logits.shape[1]))
         log_p = at_least_float32(own_logits).masked_fill(~is_own, -1e4).log_softmax(1)
         truth, evenly = ((labels[:, None] == parts) & is_labelled).to(log_p.dtype), is_own / is_own.sum(1, keepdim=True)
-        target = torch.lerp(truth, (evenly * is_labelled).to(truth.dtype), self.label_smoothing)
-        loss = -(log_p * target).sum((1, 2)) / is_labelled.sum((1, 2)).clamp(min=1)
+        loss = -(log_p * truth).sum((1, 2)) / is_labelled.sum((1, 2)).clamp(min=1)
         errors, order = (truth - log_p.exp() * is_labelled).abs().sort(dim=2, descending=True)
         lovasz = (errors * lovasz_slopes(truth.bool().gather(2, order), errors.dtype) * evenly).sum((1, 2))
         return loss + self.lovasz_weight * lovasz

@@ -11,8 +11,7 @@ from ..errors import InputError
 from ..ops import Neighbours
 from .embedding import fourier_features
 from .inputs import Clouds
-from .layers import DenseLayer
-from .pyramid import BatchNorm, NeighbourLayer, NeighbourPooling, NeighbourShape
+from .pyramid import NeighbourLayer, NeighbourPooling, NeighbourShape
 
 SPACING = 2.8  # times 1 / sqrt(points): about how far apart points lie, on an object in the unit sphere
 FINE_CELL = 1e-4  # of the curve that sorts a cloud's points
@@ -21,23 +20,6 @@ FINE_CELL = 1e-4  # of the curve that sorts a cloud's points
 def stratified_rows(clouds: Clouds, count: int) -> Tensor:
     """[B, count] rows at even steps along a curve. They cover a cloud evenly, whatever the order of its points."""
     return ops.curve_order(clouds.coord, clouds.packing, FINE_CELL, "z")[ops.evenly_spaced(clouds.packing, count)]
-
-
-class EdgeShape(nn.Module):
-    """Describes the shape of each neighbourhood by the maximum of a small MLP over the offsets to the neighbours."""
-
-    def __init__(self, channels: int, edge_channels: int) -> None:
-        super().__init__()
-        self.lift, self.edge = (
-            DenseLayer(3, edge_channels // 2),
-            nn.Linear(edge_channels // 2, edge_channels, bias=False),
-        )
-        self.out, self.norm = nn.Linear(edge_channels, channels, bias=False), BatchNorm(channels)
-
-    def forward(self, position: Tensor, neighbours: Neighbours) -> Tensor:
-        offsets = ops.gather(position, Neighbours(neighbours.index)) - position[:, None]
-        edges = self.edge(self.lift(offsets.flatten(0, 1))).unflatten(0, offsets.shape[:2])
-        return ops.batch_norm(self.out(ops.group_max(edges)), self.norm)
 
 
 class PyramidLevel(nn.Module):
@@ -52,14 +34,10 @@ class PyramidLevel(nn.Module):
         channels: int,
         frequencies: int,
         drop_paths: Sequence[float | None],
-        edge_channels: int,
     ) -> None:
         super().__init__()
         self.frequencies = frequencies
-        self.point, self.shape = (
-            nn.Linear(in_channels + 6 * frequencies, channels),
-            EdgeShape(channels, edge_channels) if edge_channels else NeighbourShape(channels),
-        )
+        self.point, self.shape = nn.Linear(in_channels + 6 * frequencies, channels), NeighbourShape(channels)
         self.pooling = NeighbourPooling(finer_channels, channels) if finer_channels else None
         self.layers = nn.ModuleList(NeighbourLayer(channels, drop_path=rate) for rate in drop_paths)
 
@@ -93,7 +71,6 @@ class PyramidEmbedding(nn.Module):
         depths: Sequence[int] = (1, 2, 2),  # the neighbour layers of each of those levels, and then of the tokens
         neighbours: int = 12,
         drop_path: float = 0.0,  # of the last layer, rising from 0 in the first
-        edge_channels: int = 0,  # if set, the width of an MLP on the offsets to each point's neighbours
     ) -> None:
         super().__init__()
         if not level_channels or len(depths) != len(level_channels) + 1 or min(depths) < 0:
@@ -104,14 +81,7 @@ class PyramidEmbedding(nn.Module):
         self.level_channels, self.neighbours = list(level_channels), require_count("neighbours", neighbours)
         rates = torch.linspace(0, drop_path, sum(depths), device="cpu").split(list(depths))
         self.levels = nn.ModuleList(
-            PyramidLevel(
-                in_channels,
-                finer,
-                width,
-                frequencies,
-                each.tolist() if drop_path else [None] * len(each),
-                edge_channels,
-            )
+            PyramidLevel(in_channels, finer, width, frequencies, each.tolist() if drop_path else [None] * len(each))
             for finer, width, each in zip([0, *level_channels], [*level_channels, channels], rates, strict=True)
         )
 
