@@ -9,7 +9,7 @@ optimizer = dict(lr=4e-3)
 scheduler = dict(warmup_epochs=5)
 
 # `dm3d` fills in the classes, the split and the model's input from these. docs/own-files.md explains them.
-folder = dict(features=None, up=None, val_fraction=0.2, split_seed=0, size=None, points=None)
+folder = dict(features=None, up=None, rotation="up", val_fraction=0.2, split_seed=0, size=None, points=None)
 
 model = dict(head=dict(num_classes=2))
 

@@ -13,9 +13,8 @@ class_balance = 0.0
 scheduler = dict(warmup_epochs=5)
 
 # `dm3d` fills in the classes, the split and the model's input from these. docs/own-files.md explains them.
-folder = dict(
-    label=None, ignore=[], names=None, features=None, up=None, val_fraction=0.2, split_seed=0, size=None, points=None
-)
+folder = dict(label=None, ignore=[], names=None, features=None, up=None, rotation="up", size=None, points=None)
+folder.update(val_fraction=0.2, split_seed=0)
 
 model = dict(
     backbone=dict(num_categories=0, num_points=1024), head=dict(num_classes=2), category_parts=[], part_loss=None

@@ -20,6 +20,7 @@ from ..data.transforms import feature_keys
 from ..errors import InputError
 from ..models.card import ModelCard
 from ..models.weights import opened_type, read_card
+from ..pretrained import find_weights
 from ..tasks import task_of
 from . import format_1
 from .classes import OTHERS, Classes, find_classes, unknown_labels
@@ -31,7 +32,10 @@ OWN_SETTINGS = ("enc_mode", "drop_path", "checkpointing")  # of a backbone; they
 CROPS = ("DM3DSceneCrop", "DM3DCrop")
 WIDEST_RANGE = 32  # Files whose intensities differ by a larger factor come in different units, and share no scale.
 Settings = dict[str, Any]
-DEFAULTS: Settings = {"val_fraction": 0.2, "split_seed": 0, "ignore": [], "val": []}
+GRID_TOLERANCE = 1.5  # Scans whose spacing differs by a smaller factor can share a grid.
+ROTATIONS = ("none", "up", "any")
+USUAL_UP_AXES = "yz"
+DEFAULTS: Settings = {"rotation": "none", "val_fraction": 0.2, "split_seed": 0, "ignore": [], "val": []}
 
 
 def complete(config: Settings, folder: Settings, flat: Settings | None, testing: bool, given: Collection[str]) -> None:
@@ -75,6 +79,8 @@ def _checked(folder: Settings) -> Settings:
         raise InputError(f"folder.features may list {', '.join(FEATURES)}, but not {unknown[0]!r}.")
     if folder["up"] not in (*AXES, None):
         raise InputError(f"folder.up is x, y or z, not {folder['up']!r}.")
+    if folder["rotation"] not in ROTATIONS:
+        raise InputError(f"folder.rotation is none, up or any, not {folder['rotation']!r}.")
     if not (isinstance(folder["val_fraction"], int | float) and 0 <= folder["val_fraction"] < 1):
         raise InputError(f"folder.val_fraction must be at least 0 and below 1, not {folder['val_fraction']!r}.")
     try:
@@ -175,7 +181,10 @@ def _learn_from(
         classes = Classes(data["names"], train.get("labels", []), train.get("merged", []), list(folder["ignore"]))
     else:
         classes = find_classes(selection, pool, folder)
+        if folder.get("start_from") and not (config.get("weight") or testing):
+            card = _start_from_shipped(config, folder, selection, pool)
         _set_model(config, folder, card, [selection.facts[entry] for entry in pool])
+        config["augment"] = [*config["augment"], *_rotations(folder)]
         config["new_head"] = card is None or (card.class_names, card.class_labels or classes.labels) != (
             classes.names,
             classes.labels,
@@ -220,6 +229,36 @@ def _learn_from(
         split.update(selection.settings(chosen[split["split"]], considered))
     data["train"]["held_out"] = [entry.name for entry in drawn]
     config["evaluate"] = config["evaluate"] and bool(chosen["val"])
+
+
+def _rotations(folder: Settings) -> list[Settings]:
+    """Where the up axis is unknown, each shape is turned about one of the two usual ones."""
+    about_up = {"type": "DM3DRotate", "axis": folder["up"] or USUAL_UP_AXES}
+    return {"none": [], "up": [about_up], "any": [{"type": "DM3DRandomOrientation"}]}[folder["rotation"]]
+
+
+def _start_from_shipped(
+    config: Settings, folder: Settings, selection: Selection, pool: list[Entry]
+) -> ModelCard | None:
+    """Take the weights `folder.start_from` if the scans are like theirs, and if they saw none of the folder's files."""
+    path = find_weights(folder["start_from"])
+    card, facts = read_card(path), [selection.facts[entry] for entry in pool]
+    if card is None or card.grid_size is None or folder["size"]:
+        return None
+    features = _usual_features(facts) if folder["features"] is None else folder["features"]
+    ratio = (folder["grid_size"] or _suitable_grid(facts)) / card.grid_size
+    if features != _features_of(card) or not 1 / GRID_TOLERANCE < ratio < GRID_TOLERANCE:
+        return None
+    trained = KnownFiles(list(map(Fingerprint.decode, card.training_files or ())), by_color=False)
+    selection.scan(selection.listing.entries)
+    if any(trained.knows(each.fingerprint, each.anchor_positions) for each in selection.facts.values()):
+        return None
+    config["weight"] = str(path)
+    return card
+
+
+def _suitable_grid(facts: list[FileFacts]) -> float:
+    return float(f"{np.median([each.grid_size for each in facts]):.2g}")
 
 
 def _set_classes(config: Settings, classes: Classes, selection: Selection) -> None:
@@ -304,8 +343,7 @@ def _set_scene_input(
     backbone, steps = config["model"]["backbone"], config["data"]["train"]["transform"]
     theirs = model.preprocessing if model and model.preprocessing else steps
     sampling = next(step for step in (*theirs, *steps) if step["type"] == "DM3DGridSample")
-    suitable = float(f"{np.median([each.grid_size for each in facts]):.2g}")
-    grid_size = folder["grid_size"] or (backbone["grid_size"] if card else suitable)
+    grid_size = folder["grid_size"] or (backbone["grid_size"] if card else _suitable_grid(facts))
     sampled_size = float(f"{sampling['grid_size'] * grid_size / backbone['grid_size']:.9g}")
     backbone["grid_size"] = grid_size
     for section in (*_steps(config, "DM3DGridSample"), *splits_of(config)):

@@ -94,6 +94,8 @@ def _build_for_folder(config: dict[str, Any], options: dict[str, Any], testing: 
         return _apply_all(config, {key: value for key, value in options.items() if not key.startswith("folder.")})
     if "grid_size" in folder:
         folder["grid_size"] = folder["grid_size"] or late.get("model.backbone.grid_size")
+    if any(key.startswith("model.backbone") for key in late):  # The user's own backbone would not fit the weights.
+        folder.pop("start_from", None)
     custom.complete(config, folder, flat, testing, options.keys())
     _apply_all(config, late)
     if not testing and "grid_size" in folder:

@@ -72,28 +72,46 @@ class Shift:
         return {**batch, "coord": batch["coord"] + per_point(_uniform(batch, 3, -self.limit, self.limit), batch)}
 
 
+def _turned(batch: Batch, matrices: torch.Tensor) -> Batch:
+    """Each cloud times its matrix [B, 3, 3]. It is no matrix product, which a GPU may round to fewer bits."""
+    matrices = per_point(matrices, batch)
+    return {**batch, **{key: (matrices * batch[key][:, None]).sum(2) for key in ("coord", "normal") if key in batch}}
+
+
 class Rotate:
-    """Turn each cloud about `axis`, by up to `degrees` either way. With `step`, only by multiples of it."""
+    """Turn each cloud about `axis`, by up to `degrees` either way. With `step`, only by multiples of it.
+
+    Of several axes, such as "yz", each cloud takes one at random.
+    """
 
     def __init__(self, axis: str = "y", degrees: float = 180.0, step: float = 0.0) -> None:
-        if axis not in ("x", "y", "z"):
-            raise InputError(f"DM3DRotate's axis is x, y or z, not {axis!r}.")
-        self.plane = [("xyz".index(axis) + step) % 3 for step in (1, 2)]
+        if not (isinstance(axis, str) and axis and set(axis) <= set("xyz")):
+            raise InputError(f"DM3DRotate's axis is x, y or z, or several of them as in 'yz', not {axis!r}.")
+        self.axes = ["xyz".index(name) for name in axis]
         self.limit, self.step = abs(math.radians(degrees)), abs(math.radians(step))
 
     def __call__(self, batch: Batch) -> Batch:
-        angle = _uniform(batch, 1, -self.limit, self.limit)
-        angle = per_point((angle / self.step).round() * self.step if self.step else angle, batch)[:, 0]
-        cos, sin = angle.cos(), angle.sin()
-        first, second = self.plane
+        angle = _uniform(batch, 1, -self.limit, self.limit)[:, 0]
+        angle = (angle / self.step).round() * self.step if self.step else angle
+        matrices, *others = (self._matrices(angle, axis) for axis in self.axes)
+        for count, other in enumerate(others, 2):
+            matrices = other.where(_uniform(batch, 1, 0, count)[..., None] < 1, matrices)
+        return _turned(batch, matrices)
 
-        def turn(vectors: torch.Tensor) -> torch.Tensor:
-            columns = list(vectors.unbind(1))
-            u, v = columns[first], columns[second]
-            columns[first], columns[second] = cos * u - sin * v, sin * u + cos * v
-            return torch.stack(columns, dim=1)
+    @staticmethod
+    def _matrices(angle: torch.Tensor, axis: int) -> torch.Tensor:
+        cos, sin, zero = angle.cos(), angle.sin(), torch.zeros_like(angle)
+        about_x = torch.stack([zero + 1, zero, zero, zero, cos, -sin, zero, sin, cos], 1).unflatten(1, (3, 3))
+        return about_x.roll((axis, axis), (1, 2))
 
-        return {**batch, **{key: turn(batch[key]) for key in ("coord", "normal") if key in batch}}
+
+class RandomOrientation:
+    """Give each cloud a random orientation, with all equally likely."""
+
+    def __call__(self, batch: Batch) -> Batch:
+        first, second = batch["coord"].new_empty(2, len(batch["offset"]), 3).normal_()
+        first, third = F.normalize(first), F.normalize(torch.linalg.cross(first, second))
+        return _turned(batch, torch.stack([first, torch.linalg.cross(third, first), third], 1))
 
 
 class Flip:
@@ -144,6 +162,7 @@ AUGMENTATIONS: dict[str, Callable[..., Callable[[Batch], Batch]]] = {
     "DM3DScale": Scale,
     "DM3DShift": Shift,
     "DM3DRotate": Rotate,
+    "DM3DRandomOrientation": RandomOrientation,
     "DM3DFlip": Flip,
     "DM3DColorJitter": ColorJitter,
     "DM3DCrop": Crop,

@@ -85,6 +85,9 @@ class KnownFiles:
         """The indices of the known files that hold the same cloud."""
         return list(self.tree.query_ball_point(file.signature[: self.width], TOLERANCE, p=np.inf))
 
+    def knows(self, file: Fingerprint, positions: np.ndarray) -> bool:
+        return bool(self.copies(file) or self.overlaps(file, positions))
+
     def overlaps(self, file: Fingerprint, positions: np.ndarray) -> dict[int, Box]:
         """For each known scan that shares points with `file`, a box that errs on the side of holding them all."""
         starts, ends = (self.anchors.searchsorted(file.anchors, side) for side in ("left", "right"))

@@ -32,7 +32,7 @@ class DM3DSegmentor(TaskModel):
         criteria: Sequence[Spec] | None = None,
         freeze_backbone: bool = False,
     ) -> None:
-        super().__init__(backbone, criteria)
+        super().__init__(backbone, criteria, freeze_backbone)
         self.joins_levels = isinstance(self.backbone, SceneBackbone) and self.backbone.enc_mode
         width = getattr(self.backbone, "out_channels", backbone_out_channels)
         width = sum(self.backbone.enc_channels) if self.joins_levels else width
@@ -46,14 +46,6 @@ class DM3DSegmentor(TaskModel):
             self.seg_head = nn.Linear(width, num_classes)
         else:
             raise InputError("DM3DSegmentor needs num_classes and backbone_out_channels, or else a head.")
-        self.freeze_backbone = freeze_backbone
-        if freeze_backbone:
-            self.backbone.requires_grad_(False).eval()
-
-    def train(self, mode: bool = True) -> "DM3DSegmentor":
-        super().train(mode)
-        self.backbone.train(mode and not self.freeze_backbone)
-        return self
 
     def features(self, batch: InputDict) -> Tensor:
         """[N, C]. Of an encoder alone, they are those of all its levels side by side."""

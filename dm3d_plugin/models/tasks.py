@@ -20,14 +20,23 @@ MASKED_LOGIT = -1e4  # finite in every precision
 
 
 class TaskModel(nn.Module):
+    """With `freeze_backbone`, only the head learns: the backbone stays in evaluation mode."""
+
     card: "ModelCard"  # set by `load`
     label_key: str
     logits_key: str
 
-    def __init__(self, backbone: Spec, criteria: Sequence[Spec] | None) -> None:
+    def __init__(self, backbone: Spec, criteria: Sequence[Spec] | None, freeze_backbone: bool) -> None:
         super().__init__()
         self.backbone = build_model(backbone, enc_mode=self.label_key == "category")
-        self.criteria = Criteria(criteria)
+        self.criteria, self.freeze_backbone = Criteria(criteria), freeze_backbone
+        if freeze_backbone:
+            self.backbone.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> "TaskModel":
+        super().train(mode)
+        self.backbone.train(mode and not self.freeze_backbone)
+        return self
 
     @property
     def capturable(self) -> bool:
@@ -57,8 +66,10 @@ class DM3DClassifier(TaskModel):
 
     label_key, logits_key = "category", "cls_logits"
 
-    def __init__(self, backbone: Spec, head: Spec, criteria: Sequence[Spec] | None = None) -> None:
-        super().__init__(backbone, criteria)
+    def __init__(
+        self, backbone: Spec, head: Spec, criteria: Sequence[Spec] | None = None, freeze_backbone: bool = False
+    ) -> None:
+        super().__init__(backbone, criteria, freeze_backbone)
         self.head = self.build_head(head)
 
     def forward(self, batch: InputDict) -> dict[str, Tensor]:
@@ -84,8 +95,9 @@ class DM3DPartSegmentor(TaskModel):
         criteria: Sequence[Spec] | None = None,
         mask_loss: bool = False,
         part_loss: Spec | None = None,  # arguments of PartLoss, which then takes the place of `criteria` in training
+        freeze_backbone: bool = False,
     ) -> None:
-        super().__init__(backbone, criteria)
+        super().__init__(backbone, criteria, freeze_backbone)
         if mask_loss and any(config.get("label_smoothing") for config in criteria or ()):
             raise InputError("label_smoothing would ask for the parts that mask_loss masks. Turn one of them off.")
         self.mask_loss = mask_loss

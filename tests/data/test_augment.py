@@ -8,6 +8,8 @@ SIZES = [30, 4, 17]
 MOVES = [
     dict(type="DM3DScale", low=0.5, high=2, per_axis=True),
     dict(type="DM3DRotate", axis="x"),
+    dict(type="DM3DRotate", axis="yz", step=90),
+    dict(type="DM3DRandomOrientation"),
     dict(type="DM3DShift", limit=1),
 ]
 
@@ -50,6 +52,25 @@ def test_each_cloud_gets_its_own_scale_shift_and_turn(device):
         assert change[0, 0] != change[-1, 0]
     assert torch.equal(turned[:, 1], coord[:, 1]) and not torch.allclose(turned, coord)
     torch.testing.assert_close(turned.norm(dim=1), coord.norm(dim=1))
+
+
+def matrices_of(step, count=600):
+    """The matrix that the step applies to each of `count` clouds."""
+    torch.manual_seed(0)
+    batch = to_device({"coord": torch.eye(3).repeat(count, 1), "offset": torch.arange(1, count + 1) * 3}, "cpu")
+    return Augmentation([step])(batch)["coord"].view(count, 3, 3).mT
+
+
+def test_of_two_axes_each_cloud_is_turned_about_one():
+    is_kept = matrices_of(dict(type="DM3DRotate", axis="yz")).diagonal(dim1=1, dim2=2) == 1
+    assert (is_kept[:, 1] | is_kept[:, 2]).all() and not is_kept[:, 0].any()
+    assert is_kept[:, 1].float().mean() == pytest.approx(0.5, abs=0.07)
+
+
+def test_random_orientations_are_rotations_without_a_preferred_direction():
+    matrices = matrices_of(dict(type="DM3DRandomOrientation"))
+    torch.testing.assert_close(matrices @ matrices.mT, torch.eye(3).expand_as(matrices), atol=1e-4, rtol=0)
+    assert (matrices.det() > 0).all() and matrices.mean(0).abs().max() < 0.1
 
 
 def test_normals_in_feat_stay_normal_to_the_surface(device):

@@ -152,13 +152,14 @@ def test_scores_go_to_wandb_only_when_it_is_on(modelnet, tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "wandb", wandb)
         patch.setattr("pointcept.engines.train.wandb", wandb)
+        patch.chdir(tmp_path)
         for enabled in (False, True):
             assert not wandb.mock_calls
-            options, out = {**TINY_MODELNET, "enable_wandb": enabled}, tmp_path / str(enabled)
+            options, out = {**TINY_MODELNET, "enable_wandb": enabled}, str(enabled)  # Pointcept expects two parts.
             assert dm3d("train", "modelnet40", options, engine="pointcept", data=modelnet, out=out) == 0
     logged = [call.args[0] for call in wandb.log.call_args_list]
     assert wandb.init.call_count == 1 and any("train_batch/loss" in scalars for scalars in logged)
-    assert {"val/accuracy": read_metrics(out)["accuracy"], "Epoch": 2} in logged
+    assert {"val/accuracy": read_metrics(tmp_path / out)["accuracy"], "Epoch": 2} in logged
 
 
 @needs_pointcept

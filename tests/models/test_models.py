@@ -65,6 +65,16 @@ def test_evaluation_masks_the_parts_of_other_categories(tiny_model, batch_of, de
     assert is_masked.tolist() == [[False, False, True, True, True]] * 30 + [[True, True, False, False, False]] * 70
 
 
+@pytest.mark.parametrize("task", ["classifier", "parts"])
+def test_a_frozen_backbone_keeps_its_weights_and_statistics(task, tiny_config, batch_of, device):
+    model = build_model(tiny_config(task) | dict(freeze_backbone=True)).to(device).train()
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    model(batch_of([torch.rand(30, 3), torch.rand(70, 3)]))["loss"].backward()
+    torch.optim.SGD(model.parameters(), lr=0.1, weight_decay=0.1).step()
+    changed = {name for name, tensor in model.state_dict().items() if not torch.equal(tensor, before[name])}
+    assert {name.partition(".")[0] for name in changed} == {"head"}
+
+
 def test_a_masked_loss_runs_over_the_parts_of_the_clouds_category(tiny_config, batch_of, device):
     model = build_model(tiny_config("parts") | dict(mask_loss=True)).to(device)
     batch = batch_of([torch.rand(30, 3), torch.rand(70, 3)])  # of the category with the parts 2, 3 and 4
