@@ -191,7 +191,8 @@ class PyramidDecoder(nn.Module):
         skip: Tensor,
     ) -> Tensor:
         y = self.token(tokens) + centres.packing.broadcast(self.cloud(centres.packing.reduce(max_plus_mean, tokens)))
-        for (norm, lateral), level, link in reversed(list(zip(self.laterals, levels, links[1:], strict=True))):
+        for layers, level, link in reversed(list(zip(self.laterals, levels, links[1:], strict=True))):
+            norm, lateral = layers.children()
             y = lateral(ops.batch_norm(level.extra, norm)) + ops.weighted_gather(y, *link)
         finest = levels[0] if levels else centres
         offset = (points.coord - ops.weighted_gather(finest.coord, *links[0])) / TOKEN_SPACING

@@ -172,7 +172,11 @@ class TrainingStep:
         return {}
 
     def _try_update(self, call: Any) -> Results:
-        results = self.trials.update(lambda: (self._upload_rates(), call()))
+        def update() -> None:
+            self._upload_rates()
+            call()
+
+        results = self.trials.update(update)
         self._upload_rates()
         return results
 

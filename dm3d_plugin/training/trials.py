@@ -27,7 +27,7 @@ class Trials:
                 self.gradients.flat.zero_()
             before = flatten(statistics) if statistics else None
             results = {"the loss": call()["loss"].clone()}
-            if statistics:
+            if before is not None:
                 results["the change of the statistics"] = flatten(statistics) - before
             if self.gradients:
                 self.gradients.attach()

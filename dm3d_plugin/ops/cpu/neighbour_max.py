@@ -47,7 +47,7 @@ def _forward(tasks: ndarray, source: ndarray, index: ndarray, relative: bool, to
 
 
 @numba.njit(inline="always")
-def _larger(value: float, row: int, other: float, other_row: int) -> tuple[float, int]:
+def _larger(value: float, row: np.int32, other: float, other_row: np.int32) -> tuple[float, np.int32]:
     wins = (other > value) | (other != other)  # NaN is passed on
     return other if wins else value, other_row if wins else row
 
