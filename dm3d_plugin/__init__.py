@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .models import accelerate, build_model, load
     from .prediction import embed, predict
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "accelerate",
     "build_model",
