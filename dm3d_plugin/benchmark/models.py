@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..building import require_count
 from ..config.load import Config, configs_folder, find_config, format_config, read_config
 from ..config.overrides import load_config, parse_options
-from ..data.augment import Augmentation
+from ..data.batch import feature_width
 from ..data.transforms import feature_keys
 from ..errors import InputError
 from ..models import MODELS, build_model
@@ -73,7 +73,7 @@ class Subject:
         backbone = {**_default_arguments(given["type"]), **given}
         reads_objects = self.classifies or backbone["type"] == "DM3D-v1m1" or "Part" in self.config.model.type
         grids = [each["grid_size"] for each in (*transforms, backbone) if isinstance(each.get("grid_size"), float)]
-        features = sum(Augmentation((), feature_keys(transforms)).feat_widths.values())
+        features = sum(map(feature_width, feature_keys(transforms)))
         return Inputs(
             kind=kind or ("objects" if reads_objects else "rooms"),
             grid_size=grids[0] if grids else 0.02,

@@ -44,7 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--overwrite", action="store_true", help="replace earlier results instead of numbering anew")
     parser.add_argument("--field", metavar="NAME", help="the labels' field; `classification` writes LAS's own")
-    parser.add_argument("--up", type=str.lower, choices=("x", "y", "z"), help="the files' up axis, if not the model's")
+    parser.add_argument("--up", type=str.lower, choices=("x", "y", "z"), help="the files' up axis (default: found)")
+    parser.add_argument("--no-turn", action="store_true", help="for objects: do not search for their pose")
     parser.add_argument("--category", metavar="NAME", help="for parts: the shapes' category (default: inferred)")
     parser.add_argument(
         "--scale",
@@ -73,7 +74,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--top must be at least 1.")
     check_field_name(arguments.field)
     options = arguments.up, arguments.category, arguments.scale, arguments.tile_points
-    predictor = Predictor(model_from(arguments), *options, probabilities=False, features=arguments.features)
+    predictor = Predictor(
+        model_from(arguments), *options, probabilities=False, features=arguments.features, turn=not arguments.no_turn
+    )
     if predictor.is_classifier and arguments.field:
         raise InputError("--field is for models that label each point. This one classifies whole files.")
     out = arguments.out or (None if predictor.is_classifier and not arguments.features else DEFAULT_OUT)
@@ -143,7 +146,8 @@ def _introduction(predictor: "Predictor") -> str:
 
     card = predictor.card
     line = f"Predicting on {describe_device(predictor.device)}."
-    if card.up is not None and predictor.up is None:
+    searches = card.is_for_objects and len(predictor.find_poses.turns) > 1
+    if card.up is not None and predictor.up is None and not searches:
         line += f" The files are taken to have {card.up} up, like the training data; --up names another axis."
     if not card.preprocessing:
         count = preprocessing_of(predictor.model)[-1].get("count")
@@ -170,11 +174,16 @@ def _progress(files: int) -> Iterator["Progress"]:
 
 
 def _describe(summary: dict[str, Any]) -> str:
+    from ..data.poses import NO_TURN
+
     size = f"{summary['points']:,} points"
     if summary["skipped"]:
         size += f", of which {summary['skipped']:,} have no position and were left out"
     lines = [f"{summary['file']} ({size})", *(f"Note: {note}" for note in summary["notes"])]
     lines += [text.format(summary[key]) for key, text in SCAN_LINES.items() if summary.get(key)]
+    if summary["turn"] not in (None, NO_TURN):
+        up = f"up is {summary['up']} (--up names another), and " if summary["up"] else ""
+        lines.append(f"Turned: {up}the model saw the axes {summary['turn']} as x,y,z")
     if "top" in summary:
         lines.append(", ".join(f"{each['label']} {each['probability']:.1%}" for each in summary["top"]))
     if "features" in summary:

@@ -72,7 +72,7 @@ class Shift:
         return {**batch, "coord": batch["coord"] + per_point(_uniform(batch, 3, -self.limit, self.limit), batch)}
 
 
-def _turned(batch: Batch, matrices: torch.Tensor) -> Batch:
+def rotated(batch: Batch, matrices: torch.Tensor) -> Batch:
     """Each cloud times its matrix [B, 3, 3]. It is no matrix product, which a GPU may round to fewer bits."""
     matrices = per_point(matrices, batch)
     return {**batch, **{key: (matrices * batch[key][:, None]).sum(2) for key in ("coord", "normal") if key in batch}}
@@ -96,7 +96,7 @@ class Rotate:
         matrices, *others = (self._matrices(angle, axis) for axis in self.axes)
         for count, other in enumerate(others, 2):
             matrices = other.where(_uniform(batch, 1, 0, count)[..., None] < 1, matrices)
-        return _turned(batch, matrices)
+        return rotated(batch, matrices)
 
     @staticmethod
     def _matrices(angle: torch.Tensor, axis: int) -> torch.Tensor:
@@ -111,7 +111,7 @@ class RandomOrientation:
     def __call__(self, batch: Batch) -> Batch:
         first, second = batch["coord"].new_empty(2, len(batch["offset"]), 3).normal_()
         first, third = F.normalize(first), F.normalize(torch.linalg.cross(first, second))
-        return _turned(batch, torch.stack([first, torch.linalg.cross(third, first), third], 1))
+        return rotated(batch, torch.stack([first, torch.linalg.cross(third, first), third], 1))
 
 
 class Flip:
@@ -175,20 +175,22 @@ class Augmentation:
 
     def __init__(self, configs: Configs, feat_keys: Sequence[str] = ()) -> None:
         self.steps = [choose(AUGMENTATIONS, config, "augmentation") for config in configs]
-        self.feat_widths = {key: feature_width(key) for key in feat_keys}
+        self.feat_keys = feat_keys
 
     def __call__(self, batch: Batch) -> Batch:
-        if not self.steps:
-            return batch
-        if self.feat_widths:
-            fields = self._split_feat(batch).items()
-            batch = {**batch, **{key: old for key, old in fields if key in ("normal", "color")}}
-        for step in self.steps:
-            batch = step(batch)
-        if self.feat_widths:
-            fields = self._split_feat(batch).items()
-            batch["feat"] = torch.cat([batch[key] if key in VECTOR_KEYS else old for key, old in fields], 1)
-        return batch
+        return apply_steps(self.steps, batch, self.feat_keys) if self.steps else batch
 
-    def _split_feat(self, batch: Batch) -> dict[str, torch.Tensor]:
-        return dict(zip(self.feat_widths, batch["feat"].split(list(self.feat_widths.values()), dim=1), strict=True))
+
+def apply_steps(steps: Sequence[Callable[[Batch], Batch]], batch: Batch, feat_keys: Sequence[str]) -> Batch:
+    """`feat_keys` names the fields that `feat` is made of."""
+
+    def fields_of(batch: Batch) -> list[tuple[str, torch.Tensor]]:
+        widths = list(map(feature_width, feat_keys))
+        return list(zip(feat_keys, batch["feat"].split(widths, dim=1), strict=True)) if feat_keys else []
+
+    batch = {**batch, **{key: old for key, old in fields_of(batch) if key in ("normal", "color")}}
+    for step in steps:
+        batch = step(batch)
+    if feat_keys:
+        batch["feat"] = torch.cat([batch[key] if key in VECTOR_KEYS else old for key, old in fields_of(batch)], 1)
+    return batch

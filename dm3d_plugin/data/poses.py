@@ -1,12 +1,19 @@
 """The 24 ways in which an axis-aligned object can stand."""
 
-from collections.abc import Collection
-from itertools import permutations, product
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+from itertools import islice, permutations, product
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
-from .batch import Sample
+from .augment import apply_steps, rotated
+from .batch import Batch, collate, to_device
 from .transforms import Configs
+
+CLOUDS_AT_ONCE = {"cpu": 12, "cuda": 48}
 
 
 def name_of(matrix: np.ndarray) -> str:
@@ -39,15 +46,31 @@ def learnt_turns(augment: Configs) -> list[str]:
 def turns_to_try(learnt: Collection[str], up: str | None = None) -> list[str]:
     """A few turns, of which one brings any pose to a learnt one. With `up`, that axis stays. The first is no turn."""
     allowed = turns_about(up) if up else list(TURNS)
-    mends = {turn: {pose for pose in allowed if name_of(TURNS[turn] @ TURNS[pose]) in learnt} for turn in allowed}
+    fixes = {turn: {pose for pose in allowed if name_of(TURNS[turn] @ TURNS[pose]) in learnt} for turn in allowed}
     chosen, left = [], set(allowed)
     while left:
-        chosen.append(max(allowed, key=lambda turn: len(mends[turn] & left)))
-        left -= mends[chosen[-1]]
+        chosen.append(max(allowed, key=lambda turn: len(fixes[turn] & left)))
+        left -= fixes[chosen[-1]]
     return chosen
 
 
-def turned(sample: Sample, turn: str) -> Sample:
-    """The points and normals after one of `TURNS`, without rounding."""
-    matrix = TURNS[turn].T
-    return {key: each @ matrix.astype(each.dtype) if key in ("coord", "normal") else each for key, each in sample.items()}
+def turned(batch: Batch, turns: Sequence[str], feat_keys: Sequence[str]) -> Batch:
+    """Each cloud of a batch from `to_device` after its own one of `TURNS`, without rounding."""
+    matrices = batch["coord"].new_tensor(np.array([TURNS[turn] for turn in turns]))
+    return apply_steps([partial(rotated, matrices=matrices)], batch, feat_keys)
+
+
+def summaries(
+    backbone: nn.Module,
+    samples: Iterable[Mapping[str, Any]],  # from DM3DCollect
+    turns: Sequence[str],  # one for each sample
+    feat_keys: Sequence[str],
+    before: Callable[[Batch], Batch] = dict,  # applied before the turns
+) -> Tensor:
+    """[samples, 2C] on the CPU: an object backbone's summary of each sample after its turn."""
+    device, samples, found = next(backbone.parameters()).device, iter(samples), []
+    size = CLOUDS_AT_ONCE.get(device.type, CLOUDS_AT_ONCE["cpu"])
+    for start in range(0, len(turns), size):
+        batch = before(to_device(collate(list(islice(samples, size))), device))
+        found.append(backbone(turned(batch, turns[start : start + size], feat_keys), summary=True).float().cpu())
+    return torch.cat(found)

@@ -63,7 +63,10 @@ def export(model: nn.Module, path: str | Path, float64: bool = False) -> ExportR
         expected = [_ordinary_logits(pipeline, example) for example in others]
         program = _trace(pipeline, traced)
         file_format.write(
-            program, temporary, pipeline.model.logits_key, replace(card, training_files=None).metadata()[CARD_KEY]
+            program,
+            temporary,
+            pipeline.model.logits_key,
+            replace(card.without_probes(), training_files=None).metadata()[CARD_KEY],
         )
         run = file_format.open(temporary)
         errors = {len(each.cloud): _check(run, each, logits) for each, logits in zip(others, expected, strict=True)}

@@ -24,10 +24,11 @@ def inspect(model: Any, source: Source, up: str | None = None, category: str | N
     """Run `model`, from `load`, on a file or an array. The options are those of `predict`."""
     _check_model(model)
     cloud = open_cloud(source)
-    result = next(Predictor(model, up, category).each([cloud]))
+    predictor = Predictor(model, up, category)
+    result = next(predictor.each([cloud]))
     if isinstance(result, InputError):
         raise result
-    batch = model_input(model, cloud, up)
+    batch = predictor.find_poses(model_input(model, cloud, up))[0]
     if isinstance(result, Classification):
         best = int(result.probabilities.argmax())
         verdict = f": {result.names[best]} ({result.probabilities[best]:.0%})"

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from ..building import Spec
@@ -32,7 +32,9 @@ class ModelCard:
     category_names: list[str] = field(default_factory=list)
     class_labels: list[int] = field(default_factory=list)  # each class's number in the files, if not 0, 1, 2, ...
     up: str | None = "y"  # the axis that pointed up in training; None if that is unknown
-    category_probe: list[list[float]] = field(default_factory=list, repr=False)  # see training/probe.py
+    category_probe: list[list[float]] = field(default_factory=list, repr=False)  # see training/category_probe.py
+    pose_probe: dict[str, Any] = field(default_factory=dict, repr=False)  # see models/probes.py
+    familiarity: dict[str, Any] = field(default_factory=dict, repr=False)  # likewise
     task: str = ""  # a key of TASKS; by default the one that the model's type implies
     label_field: str | int | None = None  # of users' files; None stands for the first with a label's usual name
     ignored_labels: list[int | str] = field(default_factory=list)
@@ -72,7 +74,7 @@ class ModelCard:
             raise InputError(f"{source} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade it.")
         if CARD_KEY not in metadata:
             return None
-        try:  # Format 1 has the first seven fields. The others' defaults are what its release did.
+        try:  # Format 1 has the fields up to `category_probe`. The others default to what it did.
             card = ModelCard(**json.loads(metadata[CARD_KEY]))
         except (ValueError, TypeError, AttributeError) as error:
             raise InputError(f"Cannot read {source}: its card is damaged ({error}).") from error
@@ -83,6 +85,10 @@ class ModelCard:
     def metadata(self) -> dict[str, str]:
         """The entries that store the card in a weights file or a checkpoint."""
         return {FORMAT_KEY: str(FORMAT_VERSION), CARD_KEY: json.dumps(asdict(self))}
+
+    def without_probes(self) -> "ModelCard":
+        """For other weights of the same run: the probes fit only those that they were fitted to."""
+        return replace(self, category_probe=[], pose_probe={}, familiarity={})
 
     @property
     def kind(self) -> Task:

@@ -98,11 +98,11 @@ def _read(path: str | Path, partial: bool = False) -> tuple[dict[str, Tensor], M
 
 
 def _card_of_run(checkpoint: Path) -> ModelCard | None:
-    """A checkpoint of format 1 has no card, but its run's weights do. The probe fits those weights alone."""
+    """A checkpoint of format 1 has no card, but its run's weights do."""
     folder = checkpoint.absolute().parent
     weights = folder.parent / "model.safetensors"
     card = _read_safetensors(weights)[1] if folder.name == "model" and weights.is_file() else None
-    return card and replace(card, category_probe=[])
+    return card and card.without_probes()
 
 
 def _fill(model: nn.Module, state: Mapping[str, Tensor], path: Path, partial: bool) -> LoadReport:

@@ -35,7 +35,8 @@ def infer_categories(model: Any, batch: Batch) -> Tensor:
     """[B, categories] probabilities, from the probe that training stores with the weights."""
     if not model.card.category_probe:
         return _guess_categories(model, batch)
-    summary = torch.stack([model.backbone(_rolled(batch, view), summary=True).float() for view in range(VIEWS)]).mean(0)
+    views = range(1 if model.backbone.is_pyramid else VIEWS)  # The pyramid does not mind the points' order.
+    summary = torch.stack([model.backbone(_rolled(batch, view), summary=True).float() for view in views]).mean(0)
     probe = summary.new_tensor(model.card.category_probe)
     return F.linear(summary, probe[:, :-1], probe[:, -1]).softmax(1)
 

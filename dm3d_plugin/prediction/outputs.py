@@ -46,7 +46,8 @@ class OutputFolder:
         if picture:
             name = _scene_path(source).stem if source.name == COORD_FILE else source.name
             title = f"{name}: {result.category}" if result.category else name
-            written["picture"] = str(draw_segmentation(*_shown(result), result.names, result.up, picture_path, title))
+            up = result.up or "z"
+            written["picture"] = str(draw_segmentation(*_shown(result), result.names, up, picture_path, title))
         return written
 
     def write_features(self, source: Path, features: np.ndarray) -> str:
@@ -58,7 +59,8 @@ class OutputFolder:
     def write_classes(self, summaries: Sequence[dict[str, Any]]) -> Path:
         """A table with a row for each classified file."""
         [path] = self.claim("predictions", ".csv")
-        return write_csv(path, [RESULT_COLUMNS, *([each[key] for key in RESULT_COLUMNS] for each in summaries)])
+        columns = *RESULT_COLUMNS, "up", "unfamiliar"
+        return write_csv(path, [columns, *([each[key] for key in columns] for each in summaries)])
 
     def claim(self, stem: str, *suffixes: str) -> list[Path]:
         """Free paths with one stem, which is numbered if need be."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, overload
 
 import numpy as np
@@ -17,6 +17,7 @@ from .categories import category_names, find_category, infer_categories
 from .features import check_size, head_inputs
 from .inputs import Source, finite
 from .nearest import gather, nearest_rows
+from .poses import Pose, PoseFinder
 from .results import Classification, Prediction, Segmentation, keeps_probabilities, label_names
 from .scenes import SceneLabeller
 
@@ -25,6 +26,7 @@ BATCH_CLOUDS = {"cpu": 8, "cuda": 32}
 BATCH_POINTS = {"cpu": 1 << 14, "cuda": 1 << 17}
 WAITING_POINTS = 1 << 21
 FEW_POINTS = 128
+UNFAMILIAR = "unfamiliar: the shape is unlike the training data, so the result may be wrong"
 GUESSED = "the category is only a guess: the model.safetensors of a finished run infers it far better"
 
 
@@ -33,6 +35,7 @@ class Opened:
     cloud: files.Cloud
     seen: files.Cloud  # the points for the model, in the cloud's own coordinates
     sample: batch.Sample
+    pose: Pose = field(default_factory=Pose)
 
 
 class Predictor:
@@ -47,6 +50,7 @@ class Predictor:
         tile_points: int | None = None,
         probabilities: bool | None = None,
         features: bool = False,
+        turn: bool = True,
     ) -> None:
         self.model, self.card, self.up = model, inputs.card_of(model), up
         self.device = inputs.device_of(model)
@@ -66,6 +70,8 @@ class Predictor:
             self.scenes = SceneLabeller(model, up, scale, tile_points, probabilities, features)
         elif scale is not None or tile_points is not None:
             raise InputError("A scale and tiles are for scenes. This model takes objects, whatever their size.")
+        else:
+            self.find_poses = PoseFinder(model, up, turn)
 
     def each(self, sources: Iterable[Source]) -> Iterator[Prediction | InputError]:
         """A result for each source in turn, or the error that says why it has none."""
@@ -123,10 +129,13 @@ class Predictor:
 
     def _objects(self, opened: list[Opened]) -> Sequence[Prediction]:
         joined, rows = inputs.object_batch(self.model, [item.sample for item in opened])
+        joined, poses = self.find_poses(joined)
+        for item, pose in zip(opened, poses, strict=True):
+            item.pose = pose
         if self.card.kind.logits_key is None:
             vectors = finite(self.model.get_submodule("backbone")(joined)).cpu().numpy()
             pairs = zip(opened, vectors, strict=True)
-            return [Prediction(cloud=item.cloud, notes=_notes(item), features=vector) for item, vector in pairs]
+            return [Prediction(**_facts(item), features=vector) for item, vector in pairs]
         categories = self._categories(joined)
         if self.categories:
             joined["cls_token"] = torch.tensor([index for index, _ in categories], device=self.device)
@@ -138,8 +147,7 @@ class Predictor:
             names = list(label_names(self.card, logits.shape[1]).values())
             return [
                 Classification(
-                    cloud=item.cloud,
-                    notes=_notes(item),
+                    **_facts(item),
                     names=names,
                     probabilities=each,
                     features=None if own is None else own[0],
@@ -178,25 +186,25 @@ class Predictor:
             check_size(len(rows), features.shape[1])
         is_guess = probability is not None and not self.card.category_probe
         return Segmentation(
-            cloud=item.cloud,
-            notes=_notes(item) + ([GUESSED] if is_guess else []),
+            **_facts(item, *[GUESSED] * is_guess),
             labels=gather(labels, rows, files.UNLABELLED),
             confidence=gather(probabilities.max(axis=1), rows),
             probabilities=gather(probabilities, rows) if keeps else None,
             features=None if features is None else gather(features, rows),
             names=dict(names[index] for index in possible),
-            up=self.up or self.card.up or "z",
             category=None if category is None else self.categories[category],
             category_probability=probability,
         )
 
 
-def _notes(item: Opened) -> list[str]:
+def _facts(item: Opened, *more_notes: str) -> dict[str, Any]:
+    """The fields that all results for objects have."""
     notes = [f"only {len(item.seen)} points, too few for a reliable result"] if len(item.seen) < FEW_POINTS else []
     strays = int(item.cloud.finite.sum()) - len(item.seen)
     if strays > 0 and item.cloud.faces is None and len(item.seen) < OBJECT_POINTS:
         notes.append(f"the model did not see {strays:,} of the points, which lie far from the rest")
-    return notes
+    notes += [UNFAMILIAR] * bool(item.pose.unfamiliar)
+    return {"cloud": item.cloud, "notes": [*notes, *more_notes], **vars(item.pose)}
 
 
 @overload
@@ -209,7 +217,8 @@ def predict(model: nn.Module, source: Source | list[Source], **options: Any) -> 
     `source` is a file, or an array [N, 3 or more]; a list of those gives a list of results. The result is a
     `Classification` or a `Segmentation`. The options:
 
-    - `up`: the source's up axis, "x", "y" or "z", if it is not the model's (`model.card.up`).
+    - `up`: the source's up axis, "x", "y" or "z", if you know it. Weights without a pose probe assume `model.card.up`.
+    - `turn`: for objects, whether to search for the pose in which the training shapes stood. It is on by default.
     - `category`: for parts, the shape's category. Without it, the category is inferred.
     - `scale`: for scenes, the factor from the source's unit to the model's, such as 0.001 for millimetres. It
       replaces the unit that a LAS file states.

@@ -30,6 +30,9 @@ class Prediction:
     cloud: Cloud = field(repr=False)  # as it was read
     notes: list[str] = field(default_factory=list)  # reasons to doubt the result
     features: np.ndarray | None = field(default=None, repr=False)  # if asked for: [C], or [points, C] for a segmenter
+    up: str | None = None  # the cloud's axis that was taken to point up, such as "z" or "-y"; None if that is unknown
+    turn: str | None = None  # for an object, its axes that the model saw as x, y and z, such as "x,z,-y"
+    unfamiliar: bool | None = None  # whether the input is unlike the training data; None if the weights cannot tell
 
     @property
     def points(self) -> int:
@@ -43,7 +46,8 @@ class Prediction:
 
     def summary(self) -> dict[str, Any]:
         """The result in plain values, for JSON."""
-        return {"points": self.points, "skipped": self.skipped, "notes": self.notes}
+        pose = {"up": self.up, "turn": self.turn, "unfamiliar": self.unfamiliar}
+        return {"points": self.points, "skipped": self.skipped, "notes": self.notes, **pose}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -76,7 +80,6 @@ class Segmentation(Prediction):
     confidence: np.ndarray = field(repr=False)  # [points] float32: the label's probability
     probabilities: np.ndarray | None = field(default=None, repr=False)  # [points, len(names)], in the order of `names`
     names: dict[int, str]  # of each label that the model could give to this cloud
-    up: str  # the cloud's up axis, as it was taken to be
     category: str | None = None  # of a shape whose parts these are
     category_probability: float | None = None  # if the category was inferred
     status: np.ndarray | None = field(default=None, repr=False)  # for a scan, [points] each one's `Status`

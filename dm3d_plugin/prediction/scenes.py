@@ -155,6 +155,7 @@ class SceneLabeller:
         return Segmentation(
             cloud=cloud,
             notes=notes,
+            unfamiliar=bool(notes),
             labels=labels,
             confidence=confidence,
             probabilities=probabilities,

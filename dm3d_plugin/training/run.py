@@ -28,10 +28,11 @@ from ..evaluation.metrics import Results
 from ..evaluation.report import write_metrics
 from ..models.weights import ModelCard, Rename, load_weights, read_card, read_checkpoint, save_weights
 from ..ops import describe_backend
+from .category_probe import fit_category_probe
 from .checkpoint import check_resumable, recipe_of, write_checkpoint
 from .folder import RunFolder
 from .monitor import Monitor
-from .probe import fit_category_probe
+from .pose_probe import fit_probes
 from .progress import Progress
 from .step import TrainingStep
 
@@ -68,7 +69,7 @@ class Run:
         engine: str,
     ) -> None:
         self.config, self.step, self.loader, self.engine = config, step, loader, engine
-        self.model = step.module
+        self.model, self.val_loader = step.module, val_loader
         self.evaluator = None if val_loader is None else Evaluator(self.model, val_loader, config.task, config.data)
         self.card = card = ModelCard.from_config(config.to_dict())
         watched = loader if val_loader is None else val_loader
@@ -181,7 +182,7 @@ class Run:
         if self.best.get("epoch") == self.epoch:
             write_checkpoint(self.folder.best_checkpoint, checkpoint | self.card.metadata())
         if self.epoch == self.config.epoch:
-            self.card.category_probe = fit_category_probe(self.model, self.loader.dataset)
+            self._fit_probes()
         save_weights(self.folder.weights, self.model, self.card)
         write_metrics(self.metrics(), self.folder.path)
         checkpoint |= {
@@ -192,6 +193,14 @@ class Run:
         }
         write_checkpoint(self.folder.last_checkpoint, checkpoint)
         self.monitor.write(self.writers, self.epoch)
+
+    def _fit_probes(self) -> None:
+        """A benchmark's validation split is its test split, so only a user's own helps to calibrate."""
+        config, is_own = self.config, self.config.data.train["type"] in OWN_READERS
+        self.card.category_probe = fit_category_probe(self.model, self.loader.dataset)
+        held_out = self.val_loader.dataset if self.val_loader is not None and is_own else ()
+        seen = config.epoch * len(self.loader) * config.batch_size
+        fit_probes(self.model, self.card, self.loader.dataset, held_out, config.augment, seen)
 
     def finish(self) -> None:
         """Report the last epoch's results, and beside them the best epoch's."""

@@ -27,7 +27,7 @@ def draw_segmentation(
     """The cloud, or a mesh's surface, at a slant and from above, and the fraction of the points with each label."""
     points = model_points(Cloud(cloud.coord, fields={"label": labels}, faces=cloud.faces))
     rows = np.random.default_rng(0).choice(len(points), min(len(points), MOST_DRAWN), replace=False)
-    coord = rotate_up(points.coord[rows], up, "y")
+    coord = rotate_up(points.coord[rows], up[-1], "y") * ((1, -1, -1) if up[0] == "-" else 1)
     coord -= coord.mean(axis=0)
     colors = label_colors(names, points.fields["label"][rows])
 
