@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+DEMO := exp/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: install demo test lint
 
@@ -13,7 +14,8 @@ $(INSTALLED): pyproject.toml setup.py
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/python tools/train.py --config configs/dm3d/demo.py --out exp/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/python tools/train.py --config configs/dm3d/demo.py --out $(DEMO)
+	$(BIN)/python tools/demo.py --out $(DEMO)/shipped
 
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal

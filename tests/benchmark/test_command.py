@@ -28,11 +28,11 @@ def benchmark_with(tmp_path):
 
 def test_models_side_by_side(benchmark_with, tmp_path, capsys):
     sizes = ["--points", "64", "96", "--batch-size", "2", "--seconds", "0"]
-    report = benchmark_with("modelnet40_small", "demo", *sizes, *TINY, "compile=False")
+    report = benchmark_with("modelnet40_small", "shapenetpart_small", *sizes, *TINY, "compile=False")
     results, printed = report["results"], capsys.readouterr().out
     assert [(each["subject"], each["points"], each["mode"]) for each in results if "error" not in each] == [
         (subject, points, mode)
-        for subject in ("modelnet40_small", "demo")
+        for subject in ("modelnet40_small", "shapenetpart_small")
         for points in (64, 96)
         for mode in ("size", "inference", "training")
     ]

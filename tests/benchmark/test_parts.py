@@ -11,7 +11,7 @@ from dm3d_plugin.benchmark.counting import count_macs
 from dm3d_plugin.benchmark.inputs import Inputs
 from dm3d_plugin.benchmark.measuring import attempt, peak_memory, summarise, time_calls
 from dm3d_plugin.benchmark.models import load_subjects
-from dm3d_plugin.benchmark.networks import Workload, _training
+from dm3d_plugin.benchmark.networks import Workload, training_step
 from dm3d_plugin.data.batch import to_device
 from dm3d_plugin.ops.scan import selective_scan_reference
 
@@ -105,7 +105,7 @@ def test_running_out_of_memory_is_a_result():
 
 def test_the_training_step_learns_from_the_points_asked_for():
     (subject,) = load_subjects(["modelnet40_small"], ["model.backbone.depth=1"], CPU)
-    call = _training(Workload(subject, subject.inputs(), 80, 2, CPU))
+    call = training_step(Workload(subject, subject.inputs(), 80, 2, CPU))
     model, seen = call.func.model, []
     model.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]["offset"].tolist()))
     before = model.backbone.class_token.detach().clone()

@@ -131,7 +131,7 @@ def test_other_projects_checkpoints_fill_what_they_share(convert, prefix, random
     report = load_weights(model, tmp_path / "theirs.pth", partial=True)
     expected = {name for name, _ in model.named_parameters() if any(word in name for word in random)}
     assert set(report.left_random) & dict(model.named_parameters()).keys() == expected
-    assert "mask_token" in report.unused and f"{report.share:.1%} of the parameters" in str(report)
+    assert "mask_token" in report.unused and f"{report.fraction:.1%} of the parameters" in str(report)
     assert torch.equal(model.backbone.position[0].weight, state["pos_embed.0.weight"].float())
 
 
