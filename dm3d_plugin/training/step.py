@@ -21,8 +21,8 @@ from ..models.fast_path import FastPath, autocast, is_capturable, mixed_precisio
 from ..models.graphs import GraphCache, Outputs
 from ..models.inputs import InputDict
 from ..models.self_check import Results
-from .allocator import keep_freed_memory
 from .averaging import WeightAverage
+from .cpu_settings import keep_freed_memory, onednn_keeps_float32, onednn_products
 from .gradients import FlatGradients, Replica
 from .muon import Muon
 from .trials import Trials, flatten, optimizer_tensors, statistics_of
@@ -62,6 +62,8 @@ class TrainingStep:
         self.device = self.parameters[0].device
         if self.device.type == "cpu":
             keep_freed_memory()
+        has_fixed_shapes = getattr(self.module, "capturable", False)
+        self.uses_onednn = self.device.type == "cpu" and has_fixed_shapes and onednn_keeps_float32()
         self.augment = Augmentation(config.augment, feature_keys(config.data.train.get("transform")))
         self.dtype = training_dtype(config, self.device)
         self.scaler = GradScaler(self.device.type, enabled=self.dtype == torch.float16)
@@ -97,10 +99,11 @@ class TrainingStep:
         updates = index == first + group - 1
         backpropagate = partial(self._backpropagate, fraction=1 / group, updates=updates)
         settings = group, self.fast_path.graphs and self._model_settings()
-        loss = self.fast_path(backpropagate, batch, settings, self._try_step, self.trials.backward)["loss"]
-        if updates:
-            self._update()
-            self.scheduler.step()
+        with onednn_products() if self.uses_onednn else nullcontext():
+            loss = self.fast_path(backpropagate, batch, settings, self._try_step, self.trials.backward)["loss"]
+            if updates:
+                self._update()
+                self.scheduler.step()
         if self.average and updates:
             self.average.update()
             if index == self.batches_per_epoch - 1:  # Between epochs, all that evaluates or saves sees the average.
