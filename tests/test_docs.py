@@ -60,7 +60,7 @@ def readers_files(tmp_path_factory):
     np.savetxt(folder / "chair.ply", xyz, header=header + "end_header", comments="")
     room = laspy.create()
     room.xyz = xyz
-    room.write(folder / "room.laz")
+    room.write(folder / "tile.laz")
     return folder
 
 

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs the last commit into clean environments, from a wheel and from a git URL, and runs the demo in each.
+# Installs the last commit into clean environments, from a wheel and from a git URL, and predicts and trains in each.
 #
 #     sh tools/check_install.sh                            this Python and the newest torch
 #     sh tools/check_install.sh python3.10 'torch==2.5.*'  the oldest that we declare
@@ -16,6 +16,9 @@ unset PYTHONPATH
 check() {
     "$1/bin/pip" install --quiet "$torch" "$2"
     "$1/bin/dm3d" doctor
+    "$1/bin/python" -c "import trimesh; trimesh.creation.cone(1, 2).export('cone.ply')"
+    "$1/bin/dm3d" predict --weights modelnet40 cone.ply
+    "$1/bin/dm3d" predict --weights shapenetpart cone.ply --out "$1/labelled"
     "$1/bin/dm3d" train --config demo --out "$1/run"
     rm -rf "$1"
 }
