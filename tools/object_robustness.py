@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--shapenetpart", required=True, metavar="DIR")
     parser.add_argument("--count", type=int, default=3000, metavar="N", help="the most shapes of each data set")
     arguments = parser.parse_args()
-    model = load(arguments.weights)
+    model: Any = load(arguments.weights)
     own, other = (sample_of(name, vars(arguments)[name], arguments.count) for name in ("modelnet40", "shapenetpart"))
     own, other = (other, own) if model.card.category_names else (own, other)
     known = {name.lower() for name in model.card.category_names or model.card.class_names}
