@@ -59,8 +59,10 @@ def examine(device: torch.device, config: str | None = None) -> Iterator[Finding
 
 
 def _versions() -> Finding:
-    packages = ", ".join(f"{name} {version(name)}" for name in ("torch", "numpy", "numba"))
-    return Finding(OK, f"dm3d-plugin {__version__}, Python {platform.python_version()}, {packages}")
+    packages = ", ".join(f"{name} {version(name)}" for name in ("numpy", "numba"))
+    return Finding(
+        OK, f"dm3d-plugin {__version__}, Python {platform.python_version()}, torch {torch.__version__}, {packages}"
+    )
 
 
 def _device(device: torch.device) -> Finding:

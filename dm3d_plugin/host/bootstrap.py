@@ -17,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..errors import InputError
 
@@ -41,7 +42,7 @@ def import_pointcept() -> Path:
         for name in PROBING:
             if name not in absent:
                 import_module(name)
-    with _placeholders(absent), redirect_stdout(None):  # It prints a note on each extension that it lacks.
+    with _placeholders(absent), _optional_script(), redirect_stdout(None):  # It prints what it lacks.
         for engine in ENGINES:
             import_module(engine)
     return root
@@ -51,6 +52,18 @@ def _restore_in1d() -> None:
     """Pointcept's instance pipelines call this, which NumPy 2.4 removed."""
     if not hasattr(np, "in1d"):
         vars(np)["in1d"] = lambda values, *others, **options: np.isin(np.ravel(values), *others, **options)
+
+
+@contextmanager
+def _optional_script() -> Iterator[None]:
+    """Two of Pointcept's losses carry `@torch.jit.script`, which torch 2.16 lacks. They then run as plain Python."""
+    lacking = {} if hasattr(torch.jit, "script") else {"script": lambda function: function}
+    vars(torch.jit).update(lacking)
+    try:
+        yield
+    finally:
+        for name in lacking:
+            delattr(torch.jit, name)
 
 
 def _find_checkout() -> Path:
