@@ -33,6 +33,18 @@ def speed_up_the_interpreter(monkeypatch):
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
 
+def keep_masks_boolean(monkeypatch):
+    """Triton 3.9's interpreter broadcasts a comparison of two scalars in their type, and then refuses it as a mask."""
+    from triton.runtime import interpreter
+
+    def splat(self, result_type, scalar, splat=interpreter.InterpreterBuilder.create_splat):
+        if scalar.data.dtype == bool:
+            scalar = interpreter.TensorHandle(scalar.data, interpreter.tl.int1)
+        return splat(self, result_type, scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_splat", splat)
+
+
 @pytest.fixture(params=["torch", "triton"])
 def backend(request, monkeypatch):
     """Runs a test on each back end, with fresh memory full of NaN, so that elements a kernel skips are seen."""
@@ -42,6 +54,7 @@ def backend(request, monkeypatch):
         pytest.importorskip("triton")
         if os.environ.get("TRITON_INTERPRET") == "1":
             speed_up_the_interpreter(monkeypatch)
+            keep_masks_boolean(monkeypatch)
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     with use_backend(request.param):

@@ -83,7 +83,7 @@ def test_point_prompt_training_gives_each_data_set_its_own_norms(tmp_path):
     data = write_scannet(tmp_path / "data")
     assert dm3d("train", "scannet_ppt", HOST_RUN, engine="pointcept", data=data, out=tmp_path / "lost") == 1
     log = train("scannet_ppt", options, data, tmp_path / "run")
-    assert log.count("mIoU/mAcc/allAcc") == 2
+    assert log.count("Val result: mIoU/") == 2
     state = read_checkpoint(tmp_path / "run/model/model_last.pth")["state_dict"]
     biases = [value for name, value in state.items() if re.fullmatch(r"backbone\.norm\..*bias.*", name)]
     assert [bool(each.any()) for each in biases] == [True, True, False]  # S3DIS takes no part

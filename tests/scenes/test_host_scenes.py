@@ -60,7 +60,7 @@ def test_a_run_writes_weights_and_scores_and_a_test_never_reuses_predictions(nam
     for results in trained, voted:
         assert (results["samples"], results["points"]) == (3, labelled_points(name, data))
     assert trained["epoch"] == 8 and trained["miou"] > 0
-    assert f"mIoU/mAcc/allAcc {trained['miou']:.4f}" in (run / "train.log").read_text()  # Pointcept's own figure
+    assert f"/allAcc {trained['miou']:.4f}/" in (run / "train.log").read_text()  # Pointcept's own figure
     assert type(dm3d_plugin.load(run / "model.safetensors")).__name__ == "DM3DSegmentor"
     (out / "result").mkdir(parents=True)
     for path in run.glob("test/model/result/*_pred.npy"):

@@ -67,7 +67,7 @@ def this_tile(rows: tensor, C: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.co
 
 @triton.jit
 def sigmoid(x: tensor) -> tensor:
-    return tl.fdiv(1.0, 1.0 + tl.exp2(-LOG2E * x))
+    return tl.fdiv(1.0, 1.0 + tl.exp2(x * -LOG2E))
 
 
 @triton.jit
