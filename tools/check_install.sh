@@ -1,10 +1,10 @@
 #!/bin/sh
 # Installs the last commit into clean environments, from a wheel and from a git URL, and predicts and trains in each.
 #
-#     sh tools/check_install.sh                            this Python and the newest torch
+#     sh tools/check_install.sh                            the Python of .python-version and the newest torch
 #     sh tools/check_install.sh python3.10 'torch==2.5.*'  the oldest that we declare
 set -eu
-python=${1:-python3}
+python=${1:-python$(cat "$(dirname "$0")/../.python-version")}
 torch=${2:-torch}
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
