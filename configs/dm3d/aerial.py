@@ -6,4 +6,5 @@ folder = dict(
     names={2: "ground", 3: "vegetation", 4: "vegetation", 5: "vegetation", 6: "building"},
     ignore="others",
     features=[],  # Colour and intensity differ too much between flights.
+    start_from=None,
 )

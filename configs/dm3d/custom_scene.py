@@ -7,9 +7,8 @@ eval_interval = 10
 scheduler = dict(warmup_epochs=2)
 
 # `dm3d` fills in the classes, the split and the model's input from these. docs/own-files.md explains them.
-folder = dict(
-    label=None, ignore=[], names={}, features=None, up="z", val_fraction=0.2, split_seed=0, size=None, grid_size=None
-)
+folder = dict(label=None, ignore=[], names={}, features=None, up="z", size=None, grid_size=None, start_from="aerial")
+folder.update(val_fraction=0.2, split_seed=0)
 
 model = dict(num_classes=2)
 

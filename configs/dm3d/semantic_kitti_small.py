@@ -16,6 +16,7 @@ folder = dict(
     codes={name: numbers[0] for name, numbers in classes.items()},
     ignore="others",
     val=["08"],
+    start_from=None,
 )
 
 del classes
