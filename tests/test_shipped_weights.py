@@ -2,6 +2,7 @@
 
 import runpy
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import laspy
@@ -42,8 +43,7 @@ def test_they_are_small_and_say_where_they_come_from():
 @pytest.mark.parametrize("turn", ["x,y,z", "x,z,-y", "z,x,y", "-y,x,z"])
 def test_a_mesh_of_a_chair_is_a_chair_in_any_pose(demo, turn):
     chair = read_cloud(demo / "chair.ply")
-    chair.coord = chair.coord @ TURNS[turn].T
-    result = predict(load("modelnet40"), chair)
+    result = predict(load("modelnet40"), replace(chair, coord=chair.coord @ TURNS[turn].T))
     axis = turn.replace("-", "").split(",").index("z")
     assert (result.label, result.up, result.unfamiliar) == ("chair", "xyz"[axis], False)
 

@@ -42,6 +42,9 @@ def score(result: Any, shape: Shape) -> float:
 
 
 def report(title: str, model: Any, shapes: Sequence[Shape], turns: Sequence[str] = ("x,y,z",), **options: Any) -> None:
+    if not shapes:
+        print(f"{title:<34} {0:>5} shapes, no score")
+        return
     drawn = np.random.default_rng(0).choice(turns, len(shapes))
     clouds = [each["coord"] @ TURNS[turn].T for each, turn in zip(shapes, drawn, strict=True)]
     results = predict(model, clouds, **options)

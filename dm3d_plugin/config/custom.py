@@ -246,7 +246,7 @@ def _start_from_shipped(
     if card is None or card.grid_size is None or folder["size"]:
         return None
     features = _usual_features(facts) if folder["features"] is None else folder["features"]
-    ratio = (folder["grid_size"] or _suitable_grid(facts)) / card.grid_size
+    ratio = (folder["grid_size"] or _suitable_grid(facts)) / card.model["backbone"]["grid_size"]
     if features != _features_of(card) or not 1 / GRID_TOLERANCE < ratio < GRID_TOLERANCE:
         return None
     trained = KnownFiles(list(map(Fingerprint.decode, card.training_files or ())), by_color=False)
