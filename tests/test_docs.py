@@ -76,6 +76,8 @@ def run_command(line, readers_files):
         Path("DIR").mkdir(exist_ok=True)
         with mock.patch.object(sys, "argv", words[1:]), mock.patch.object(sys, "path", [*sys.path]):
             assert runpy.run_path(str(ROOT / words[1]))["parse_arguments"]().stages
+    elif words[1] == "tools/object_robustness.py":  # test_shipped_weights.py runs it
+        assert all(f'"{word}"' in (ROOT / words[1]).read_text() for word in words if word.startswith("--"))
     elif words[1] == "tools/gdr_stability.py":
         with mock.patch.object(sys, "argv", [words[1], *glob(words[2])]), mock.patch.object(sys, "path", [*sys.path]):
             runpy.run_path(str(ROOT / words[1]), run_name="__main__")
