@@ -54,8 +54,7 @@ def nothing_stays_registered(monkeypatch):
     for table, entries in before:
         table.clear()
         table.update(entries)
-    for name in "my_order", "my_mixer":
-        sys.modules.pop(name, None)
+    sys.modules.pop("my_parts", None)
 
 
 def batch_of(*sizes):
@@ -153,7 +152,7 @@ def write_the_pages_modules():
 def test_a_run_reopens_from_its_config_and_its_weights_alone_name_the_missing_part(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_the_pages_modules()
-    own = {"custom_imports.imports": ["dm3d_plugin.host", "my_order", "my_mixer"], "model.backbone.order": "snake"}
+    own = {"custom_imports.imports": ["dm3d_plugin.host", "my_parts"], "model.backbone.order": "rows"}
     own["model.backbone.block.mixer"] = "gru"
     assert dm3d("train", "demo", tiny_options("demo", tmp_path) | own, out="run") == 0
     sizes = ["--points", "64", "--batch-size", "2", "--seconds", "0", "--only", "size", "--json", "costs.json"]
@@ -164,7 +163,7 @@ sys.path.remove("")
 try:
     dm3d_plugin.load("run/model.safetensors")
 except ValueError as error:
-    print(error, "my_order" in sys.modules)
+    print(error, "my_parts" in sys.modules)
 assert main(["benchmark", "run/config.py", *{sizes}]) == 0
 print(type(dm3d_plugin.load("run/model.safetensors").backbone.blocks[0].mixer).__name__)
 """
@@ -172,7 +171,7 @@ print(type(dm3d_plugin.load("run/model.safetensors").backbone.blocks[0].mixer)._
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     lines = done.stdout.splitlines()
-    assert re.match("Unknown order 'snake'.*custom_imports.* False", lines[0]) and lines[-1] == "Recurrent"
+    assert re.match("Unknown order 'rows'.*custom_imports.* False", lines[0]) and lines[-1] == "Recurrent"
     assert "error" not in Path("costs.json").read_text()
 
 

@@ -32,8 +32,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", type=user_path, metavar="FILE", help="write the results here as they come")
     parser.add_argument("--plot", type=user_path, metavar="FILE", help="a .png, .svg or .pdf (default: beside --json)")
     models = parser.add_argument_group("models")
-    models.add_argument("--points", type=_count, nargs="+", default=[], metavar="N", help="in each cloud")
-    models.add_argument("--batch-size", "--batch", type=_count, nargs="+", default=[], metavar="N")
+    points = "in each cloud (default: the config's DM3DResample count, or 1024; for rooms 100000, or 10000 on a CPU)"
+    clouds = f"clouds in a batch, of at most {MOST_POINTS:,} points in all (default: the config's; for rooms 1)"
+    models.add_argument("--points", type=_count, nargs="+", default=[], metavar="N", help=points)
+    models.add_argument("--batch-size", "--batch", type=_count, nargs="+", default=[], metavar="N", help=clouds)
     models.add_argument("--only", nargs="+", choices=MODES, help="measure only these")
     models.add_argument("--input", choices=("objects", "rooms"), help="default: what each config is made for")
     models.add_argument(

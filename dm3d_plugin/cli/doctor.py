@@ -1,5 +1,6 @@
 """Check this installation: the device, the kernels, Pointcept and the optional packages.
 
+It compares a small model's outputs and gradients with the plain definitions in float64, and takes real training steps.
 The exit status is 1 if something is broken, and 0 if it is only missing.
 """
 

@@ -34,7 +34,14 @@ def pointcept_config(relative: str) -> str:
 def with_dm3d(relative: str, features: Sequence[str] = (), **changes: Any) -> dict[str, Any]:
     """One of Pointcept's scene configs, with DM3D-v1m2 as its backbone. A config file passes it to `globals().update`.
 
-    Semantic segmentation moves to our trainer, in bfloat16. The other pipelines keep Pointcept's trainers.
+    Beside the backbone, it changes this:
+
+    - Semantic segmentation moves to our trainer, in bfloat16, since float16 can overflow. The other pipelines keep
+      Pointcept's trainers.
+    - The low learning rate goes to all of each stage, and not only to names with "block". PTv3's blocks hold its
+      convolutions, and ours do not.
+    - DM3DLovaszLoss replaces LovaszLoss, which crashes on a batch without labels.
+    - Weights & Biases is off, unless you set `enable_wandb=True`.
 
     Args:
         relative: the file, in Pointcept's `configs` folder.
@@ -55,10 +62,10 @@ def with_dm3d(relative: str, features: Sequence[str] = (), **changes: Any) -> di
         _keep_features(config, features)
         model["backbone"]["in_channels"] = sum(1 if name == "strength" else 3 for name in features)
     for loss in model["criteria"] if isinstance(model.get("criteria"), list) else ():
-        if loss["type"] == "LovaszLoss":  # Pointcept's crashes on a batch without labels.
+        if loss["type"] == "LovaszLoss":
             loss["type"] = "DM3DLovaszLoss"
     for rule in config["param_dicts"] or ():
-        if rule["keyword"] == "block":  # In PTv3 that is all the work on each grid, its convolutions too.
+        if rule["keyword"] == "block":
             rule["keyword"] = STAGES
     config.pop("data_root", None)  # only a variable, which would seem to be an override
     config.update(custom_imports={"imports": [HOST]}, enable_wandb=False)

@@ -109,7 +109,8 @@ class Terrain:
 class Storeys:
     """Join pairs of rooms into one scene: the second goes a storey above the first, or beside it on another level.
 
-    A pair that is too large for rooms, in metres, is only set far apart. So outdoor scenes keep their one ground.
+    The levels differ by up to 2.5 m. A pair that is wider than 12 m is only set far apart, so outdoor scenes keep their
+    one ground.
 
     Args:
         probability: the fraction of the pairs that are joined.

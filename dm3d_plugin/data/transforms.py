@@ -105,7 +105,10 @@ class CenterShift(TensorPreprocessing):
 
 
 class Height(TensorPreprocessing):
-    """Add the feature `height`: z above the level that 1% of the points lie below, which strays hardly move."""
+    """Add the feature `height`: z above the level that 1% of the points lie below, which strays hardly move.
+
+    It fails on slopes, so prefer the scene backbone's `heights`.
+    """
 
     def on_tensors(self, cloud: Fields) -> Fields:
         z = cloud["coord"][:, 2]
@@ -124,7 +127,8 @@ class NormalizeColor(TensorPreprocessing):
 class GridSample(Preprocessing):
     """Keep the first point in each of the cells that Pointcept's GridSample uses; it draws one at random.
 
-    `return_inverse` adds the kept row of each original point, `inverse`, and their labels, `origin_segment`.
+    `return_inverse` adds the kept row of each original point, `inverse`, and their labels, `origin_segment`. Use it
+    for scoring, so that every original point counts.
     """
 
     def __init__(self, grid_size: float, return_grid_coord: bool = False, return_inverse: bool = False) -> None:

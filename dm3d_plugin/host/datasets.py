@@ -82,7 +82,10 @@ class DM3DShapeNetPartDataset(Cached, ShapeNetPartDataset):
 
 @DATASETS.register_module()
 class DM3DModelNetDataset(Cached, ModelNetDataset):
-    """Pointcept's constructor is not run: it unpickles a record file from the data folder, which may be stale."""
+    """Pointcept's constructor is not run: it unpickles a record file from the data folder, which may be stale.
+
+    It also samples points with the wrong stride, and gives no `name`.
+    """
 
 
 @DATASETS.register_module()

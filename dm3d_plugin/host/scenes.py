@@ -59,7 +59,10 @@ class _EvenSteps:
 
 @HOOKS.register_module()
 class DM3DSemSegEvaluator(RunHook, SemSegEvaluator):
-    """Pointcept's, on batches that shift `inverse` and count no scene twice. Its results reach metrics.json."""
+    """Pointcept's, on batches that shift `inverse` and count no scene twice. Its results reach metrics.json.
+
+    Alone, Pointcept's is wrong for validation batches above 1, and counts some scenes twice on several GPUs.
+    """
 
     def before_train(self) -> None:
         super().before_train()

@@ -36,7 +36,11 @@ def _matches(rule: Config, names: list[str]) -> bool:
 
 @TRAINERS.register_module()
 class DM3DTrainer(Trainer):
-    """One of its epochs is one pass over the data. The hooks in hooks.py reach the shared state through `run`."""
+    """One of its epochs is one pass over the data. The hooks in hooks.py reach the shared state through `run`.
+
+    Pointcept's has no batch augmentation, waits for the GPU under AMP, cannot run without workers, and hangs on a full
+    disk.
+    """
 
     def __init__(self, cfg: Any) -> None:
         self.settings = settings = from_host(cfg)

@@ -34,23 +34,26 @@ class SceneBackbone(nn.Module):
     """Gives [N, dec_channels[0]] for each point, or if `enc_mode` [B, enc_channels[-1]] for each cloud.
 
     It reads `coord`, `feat`, `offset` and, if the batch has them, `grid_coord`, `mask` and `condition`. Given
-    Pointcept's `Point`, it returns one as PTv3 does. Stages are listed from fine to coarse.
+    Pointcept's `Point`, it returns one as PTv3 does. With `enc_mode` that is the coarsest grid's, and `pooling_parent`
+    and `pooling_inverse` lead from it to the points. Stages are listed from fine to coarse. Offsets and distances
+    inside a layer are in cells of its grid.
 
     Args:
         in_channels: the width of `feat`. It may be 0 with `heights` or neighbour layers.
         grid_size: of the finest cells, in the unit of `coord`.
-        stride: how much wider each grid's cells are than the last's.
+        stride: how much wider each grid's cells are than the last's: 2, 4 or 8.
         enc_channels, dec_channels: the stages' widths.
         enc_convs, dec_convs: the stages' local layers.
         enc_depths, dec_depths: the stages' blocks.
         order: the encoder's blocks take these in turn; the decoder's follow their stage.
-        neighbours: the cells that a block reads around each.
+        neighbours: the cells that a block reads around each: the nearest of the 27.
         drop_path: of the deepest block, rising from 0.
-        block: arguments of `DeformableMambaBlock`.
+        block: arguments of `DeformableMambaBlock`. Its two quadratic variants are refused.
         enc_mode: leaves out the decoder.
         checkpointing: recomputes each block and convolution in the backward pass.
-        layer: the local layers' kind, "convolution" or "neighbour".
-        layer_neighbours: the cells that a neighbour layer reads around each.
+        layer: the local layers' kind, "convolution" or "neighbour". With the second, each cell also reads the mean and
+            covariance of its neighbours, and each point its position in its cell.
+        layer_neighbours: the cells that a neighbour layer reads around each: the nearest of the 6×6×6.
         heights: widths of upright columns, in finest cells. Each gives the points a feature: their height above the
             lowest point in the 3×3 columns around them. "auto" is (1, 4, 16) for cells of at least 0.1 m. Finer
             ones are for rooms, where the lowest point may be on another storey, and get none.

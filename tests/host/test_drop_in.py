@@ -41,7 +41,7 @@ def train_with_stock_classes(path, options):
 
 
 def test_every_example_is_run_here():
-    assert all(f'"{title}"' in Path(__file__).read_text() for title in EXAMPLES) and len(EXAMPLES) == 5
+    assert all(f'"{title}"' in Path(__file__).read_text() for title in EXAMPLES) and len(EXAMPLES) == 3
 
 
 @needs_pointcept
@@ -49,10 +49,6 @@ def test_a_new_scene_config_takes_one_call():
     config = run_example("matterport.py")
     assert config["model"]["backbone"] == {"type": "DM3D-v1m2", "in_channels": 6, "grid_size": 0.02}
     assert (config["epoch"], config["train"]["type"], config["data"]["num_classes"]) == (100, "DM3DTrainer", 21)
-
-
-def test_the_block_in_plain_pytorch():
-    assert run_example("In plain PyTorch")["features"].shape == (300, 48)
 
 
 @needs_pointcept
@@ -89,15 +85,20 @@ def test_under_the_default_segmentor(tmp_path):
     transform = [dict(type="NormalizeCoord"), dict(type="RandomFlip"), dict(type="ToTensor"), collect]
     split = dict(type="DefaultDataset", data_root=str(tmp_path), transform=transform)
     data = dict(num_classes=50, ignore_index=-1, names=list(map(str, range(50))))
+    backbone = dict(type="DM3D-v1m1", in_channels=6, channels=384, depth=4)
+    criteria = [dict(type="CrossEntropyLoss", loss_weight=1.0, ignore_index=-1)]
     settings = dict(
         _base_=[str(pointcept_root() / "configs/_base_/default_runtime.py")],
+        model=dict(
+            type="DefaultSegmentorV2", num_classes=50, backbone_out_channels=384, backbone=backbone, criteria=criteria
+        ),
         optimizer=dict(type="AdamW", lr=1e-3),
         scheduler=dict(type="CosineAnnealingLR"),
         hooks=[dict(type="InformationWriter"), dict(type="SemSegEvaluator")],
         data=dict(data, train=dict(split, split="train"), val=dict(split, split="val")),
     )
     lines = "".join(f"{key} = {value!r}\n" for key, value in settings.items())
-    (tmp_path / "seg.py").write_text(lines + EXAMPLES["The model of a segmentation config"])
+    (tmp_path / "seg.py").write_text(lines)
     trainer = train_with_stock_classes(
         tmp_path / "seg.py", SHALLOW | TINY_DECODER | {"save_path": str(tmp_path / "run")}
     )
