@@ -5,7 +5,6 @@ Those modules import torch only inside `run`, so that help and mistakes in the a
 
 import argparse
 import io
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from importlib import import_module
 
 from .. import __version__
 from ..errors import InputError, lacks_room
+from .interrupts import interruptible
 
 COMMANDS = (
     "train",
@@ -48,18 +48,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in sys.stdout, sys.stderr:  # A file's name may be in another encoding than the terminal's.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     advice = " The last checkpoint is intact: continue with --resume." if "resume" in arguments else ""
     try:
-        return arguments.run(arguments) or 0
+        with interruptible():
+            return arguments.run(arguments) or 0
     except (InputError, OSError) as error:
         print_error(f"There is no room to write: {error}.{advice}" if lacks_room(error) else str(error))
         return 1
     except KeyboardInterrupt:
         print_error(f"Interrupted.{advice}")
         return 130
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def print_error(message: str) -> None:

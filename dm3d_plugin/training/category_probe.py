@@ -10,7 +10,7 @@ from torch import Tensor
 from ..data.batch import collate, to_device
 from ..models.backbone import ObjectBackbone
 
-SHAPES_PER_CATEGORY = 128
+SHAPES_PER_CATEGORY = 800
 SHAPES_AT_ONCE = 16
 RIDGE = 1.0  # on standardised features, against the summed loss
 
