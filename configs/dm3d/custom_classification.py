@@ -4,14 +4,12 @@ _base_ = ["modelnet40_plus_small.py"]
 save_path = "exp/custom_classification"
 epoch = 100
 eval_interval = 10
-batch_size = 16
-optimizer = dict(lr=4e-3)
 scheduler = dict(warmup_epochs=5)
 
 # `dm3d` fills in the classes, the split and the model's input from these. docs/own-files.md explains them.
 folder = dict(features=None, up=None, rotation="up", val_fraction=0.2, split_seed=0, size=None, points=None)
 
-model = dict(head=dict(num_classes=2))
+model = dict(head=dict(num_classes=2, dropout=0.2))
 
 # Unlike ModelNet's recipe, this keeps an object's proportions, which may be all that tells two classes apart.
 augment = [

@@ -2,6 +2,7 @@
 _base_ = ["modelnet40_plus_medium.py"]
 
 save_path = "exp/modelnet40_plus"
-optimizer = dict(lr=4e-3)
+epoch = 60
+eval_interval = 10
 
 model = dict(backbone=dict(embedding=dict(level_channels=(64, 128), depths=(3, 3, 3), drop_path=0.15), channels=256))

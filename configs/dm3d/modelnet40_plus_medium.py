@@ -2,26 +2,25 @@
 _base_ = ["modelnet40_plus_small.py"]
 
 save_path = "exp/modelnet40_plus_medium"
-epoch = 60
-eval_interval = 10
-optimizer = dict(lr=6e-3)
+epoch = 28
+eval_interval = 2
+batch_size = 32
 scheduler = dict(warmup_epochs=1)
 
 model = dict(
     backbone=dict(
         num_points=1024,
-        embedding=dict(level_channels=(48, 96), depths=(2, 2, 2), neighbours=16, drop_path=0.1),
+        embedding=dict(level_channels=(48, 96), depths=(2, 2, 2), neighbours=16, drop_path=0.05),
         num_patches=64,
         channels=144,
         radius=0.3,
-        drop_path=0.1,
+        drop_path=0.05,
     ),
-    head=dict(hidden_channels=256, dropout=0.4),
+    head=dict(hidden_channels=256, dropout=0.2),
 )
 
 augment = [
     dict(type="DM3DResample", count=1024),
-    dict(type="DM3DScale", low=2 / 3, high=3 / 2, per_axis=True),
+    dict(type="DM3DScale", low=0.85, high=1.15, per_axis=True),
     dict(type="DM3DFlip"),
-    dict(type="DM3DRotate", step=90),  # Users' objects face any way.
 ]

@@ -4,11 +4,11 @@ _base_ = ["modelnet40.py"]
 save_path = "exp/modelnet40_plus_small"
 epoch = 12
 eval_interval = 4
-batch_size = 32
+batch_size = 16
 batch_size_val = 32
 batch_size_test = 32
 clip_grad = None
-optimizer = dict(type="DM3DMuon", lr=8e-3)
+optimizer = dict(type="DM3DMuon", lr=4e-3)
 scheduler = dict(type="DM3DWarmupLinear", warmup_epochs=0.5)
 weight_averaging = 0.03
 
@@ -28,14 +28,15 @@ model = dict(
         block=dict(states=8, expansion=1, squeeze_channels=4, fusion=dict(type="gated", group_size=4)),
         frequencies=4,
         enc_mode=True,
+        pool_channels=512,
     ),
-    head=dict(hidden_channels=192, dropout=0.2),
+    head=dict(hidden_channels=192, dropout=0.0),
     criteria=[dict(type="CrossEntropyLoss", loss_weight=1.0, label_smoothing=0.2, ignore_index=-1)],
 )
 
 augment = [
     dict(type="DM3DResample", count=768),
-    dict(type="DM3DScale", low=0.8, high=1.2, per_axis=True),
+    dict(type="DM3DScale", low=0.92, high=1.08, per_axis=True),
     dict(type="DM3DFlip"),
 ]
 

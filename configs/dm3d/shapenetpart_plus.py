@@ -3,6 +3,7 @@ _base_ = ["shapenetpart_plus_medium.py"]
 
 save_path = "exp/shapenetpart_plus"
 epoch = 50
+eval_interval = 10
 optimizer = dict(lr=4e-3)
 
 model = dict(

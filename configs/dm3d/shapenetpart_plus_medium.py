@@ -3,7 +3,7 @@ _base_ = ["shapenetpart_plus_small.py"]
 
 save_path = "exp/shapenetpart_plus_medium"
 epoch = 50
-eval_interval = 10
+eval_interval = 2
 batch_size = 32
 optimizer = dict(lr=6e-3)
 scheduler = dict(warmup_epochs=1)

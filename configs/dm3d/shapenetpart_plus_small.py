@@ -40,3 +40,26 @@ augment = [
     dict(type="DM3DResample", count=640),
     dict(type="DM3DScale", low=0.8, high=1.2, per_axis=True),
 ]
+
+# ShapeNetPart's files only number the parts. These names are ours.
+parts = dict(
+    Airplane="body wing tail engine",
+    Bag="handle body",
+    Cap="crown peak",
+    Car="roof hood wheel body",
+    Chair="back seat leg arm",
+    Earphone="cup headband other",
+    Guitar="head neck body",
+    Knife="blade handle",
+    Lamp="base shade canopy pole",
+    Laptop="keyboard screen",
+    Motorbike="tank seat wheel handlebar light frame",
+    Mug="handle body",
+    Pistol="barrel grip trigger",
+    Rocket="body fin nose",
+    Skateboard="wheel deck truck",
+    Table="top leg other",
+)
+data = dict(names=[f"{category}_{name}" for category, names in parts.items() for name in names.split()])
+
+del parts

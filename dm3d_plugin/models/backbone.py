@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .. import ops
-from ..building import Choice, Spec, choose
+from ..building import Choice, Spec, choose, require_count
 from ..errors import InputError
 from ..ops import Packing
 from ..ops.backend import at_least_float32
@@ -18,7 +18,7 @@ from .decoder import DECODERS
 from .embedding import PatchEmbedding, fourier_features, position_embedding
 from .geometry import Geometry
 from .inputs import Clouds, InputDict, is_validated, require
-from .layers import max_plus_mean
+from .layers import DenseLayer, max_plus_mean
 from .pyramid_embedding import PyramidEmbedding, stratified_rows
 from .registry import register
 
@@ -37,6 +37,7 @@ def stack_of_blocks(channels: int, drop_paths: Sequence[float], block: Spec | No
 class ObjectBackbone(nn.Module):
     """Gives [B, 2 * channels] for each cloud if `enc_mode`, and otherwise [N, channels] for each point.
 
+    `pool_channels` makes the first [B, channels + pool_channels].
     Clouds should be about as large as the unit sphere, since `grid_size`, `radius` and the offsets are absolute.
     """
 
@@ -64,6 +65,7 @@ class ObjectBackbone(nn.Module):
         frequencies: int = 0,  # of the Fourier features that describe a position, beside xyz
         alternate: bool = False,  # whether every second block scans backwards
         embedding: Choice = "patch",  # one of EMBEDDINGS.
+        pool_channels: int | None = None,  # with `enc_mode`, a layer widens the tokens to this before they are pooled
     ) -> None:
         super().__init__()
         self.orders = require_orders(order, SAMPLING_ORDER)
@@ -99,7 +101,10 @@ class ObjectBackbone(nn.Module):
         level_channels = getattr(self.embedding, "level_channels", ())
         widths = {**sizes, "skip_channels": num_categories + in_channels, "level_channels": level_channels}
         self.decoder = None if enc_mode else choose(DECODERS, {"type": "edge", **(decoder or {})}, "decoder", **widths)
-        self.out_channels = 2 * channels if self.decoder is None else getattr(self.decoder, "out_channels", channels)
+        widens = enc_mode and pool_channels is not None
+        self.widen = DenseLayer(channels, require_count("pool_channels", pool_channels)) if widens else None
+        pooled = channels + (self.widen.linear.out_features if self.widen else channels)
+        self.out_channels = pooled if self.decoder is None else getattr(self.decoder, "out_channels", channels)
 
     def forward(self, batch: InputDict, summary: bool = False) -> Tensor:
         """With `summary`, it gives what `enc_mode` would."""
@@ -134,9 +139,10 @@ class ObjectBackbone(nn.Module):
         return centres, self.patches(clouds, centres)
 
     def pool(self, x: Tensor) -> Tensor:
-        """[B, 2C] from the last block's output [B, 1 + G, C]."""
+        """[B, 2C], or [B, C + pool_channels], from the last block's output [B, 1 + G, C]."""
         x = self.norm(x)
-        return torch.cat([x[:, 0], max_plus_mean(x[:, 1:])], 1)
+        tokens = self.widen(x[:, 1:].flatten(0, 1)).unflatten(0, (len(x), -1)) if self.widen else x[:, 1:]
+        return torch.cat([x[:, 0], max_plus_mean(tokens)], 1)
 
     def ordered_centres(self, clouds: Clouds, sampled: Tensor) -> Clouds:
         """The first of the `sampled` rows [B, n], in scan order."""
