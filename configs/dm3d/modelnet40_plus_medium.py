@@ -23,4 +23,5 @@ augment = [
     dict(type="DM3DResample", count=1024),
     dict(type="DM3DScale", low=0.85, high=1.15, per_axis=True),
     dict(type="DM3DFlip"),
+    dict(type="DM3DRotate", step=90, probability=0.4),  # The benchmark's shapes are aligned, and users' are not.
 ]

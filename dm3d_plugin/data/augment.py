@@ -81,18 +81,23 @@ def rotated(batch: Batch, matrices: torch.Tensor) -> Batch:
 class Rotate:
     """Turn each cloud about `axis`, by up to `degrees` either way. With `step`, only by multiples of it.
 
-    Of several axes, such as "yz", each cloud takes one at random.
+    Of several axes, such as "yz", each cloud takes one at random. `probability` is the fraction that is turned.
     """
 
-    def __init__(self, axis: str = "y", degrees: float = 180.0, step: float = 0.0) -> None:
+    def __init__(self, axis: str = "y", degrees: float = 180.0, step: float = 0.0, probability: float = 1.0) -> None:
         if not (isinstance(axis, str) and axis and set(axis) <= set("xyz")):
             raise InputError(f"DM3DRotate's axis is x, y or z, or several of them as in 'yz', not {axis!r}.")
+        if not 0 <= probability <= 1:
+            raise InputError(f"DM3DRotate's probability lies between 0 and 1, not {probability!r}.")
+        self.probability = probability
         self.axes = ["xyz".index(name) for name in axis]
         self.limit, self.step = abs(math.radians(degrees)), abs(math.radians(step))
 
     def __call__(self, batch: Batch) -> Batch:
         angle = _uniform(batch, 1, -self.limit, self.limit)[:, 0]
         angle = (angle / self.step).round() * self.step if self.step else angle
+        if self.probability < 1:
+            angle = angle * (_uniform(batch, 1, 0, 1)[:, 0] < self.probability)
         matrices, *others = (self._matrices(angle, axis) for axis in self.axes)
         for count, other in enumerate(others, 2):
             matrices = other.where(_uniform(batch, 1, 0, count)[..., None] < 1, matrices)

@@ -14,6 +14,7 @@ from .batch import Batch, collate, to_device
 from .transforms import Configs
 
 CLOUDS_AT_ONCE = {"cpu": 12, "cuda": 48}
+ROTATIONS = ("DM3DRotate", "DM3DRandomOrientation")
 
 
 def name_of(matrix: np.ndarray) -> str:
@@ -31,13 +32,18 @@ def turns_about(axis: str) -> list[str]:
     return [name for name in TURNS if name.split(",")["xyz".index(axis)] == axis]
 
 
+def constant_rotations(augment: Configs) -> Configs:
+    """The steps of `augment` that turn every cloud. After a step that turns only some, a model still prefers one pose."""
+    return [step for step in augment if step["type"] in ROTATIONS and step.get("probability", 1) == 1]
+
+
 def learnt_turns(augment: Configs) -> list[str]:
     """The turns that a config's `augment` list applies, and that its model therefore does not mind."""
     learnt = {NO_TURN}
-    for step in augment:
+    for step in constant_rotations(augment):
         if step["type"] == "DM3DRandomOrientation":
             return list(TURNS)
-        if step["type"] == "DM3DRotate" and abs(step.get("degrees", 180)) >= 180 and 90 % (step.get("step") or 90) == 0:
+        if abs(step.get("degrees", 180)) >= 180 and 90 % (step.get("step") or 90) == 0:
             own = [TURNS[name] for axis in step.get("axis", "y") for name in turns_about(axis)]
             learnt = {name_of(later @ TURNS[name]) for later in own for name in learnt}
     return [name for name in TURNS if name in learnt]

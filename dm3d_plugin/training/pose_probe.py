@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.augment import Augmentation
-from ..data.poses import NO_TURN, TURNS, learnt_turns, summaries, turns_to_try
+from ..data.poses import NO_TURN, TURNS, constant_rotations, learnt_turns, summaries, turns_to_try
 from ..data.transforms import Configs, feature_keys
 from ..models.backbone import ObjectBackbone
 from ..models.card import ModelCard
@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 # The fit runs the backbone on a fifth as many clouds as training did, within these bounds.
 FEWEST_CLOUDS, MOST_CLOUDS = 2_000, 60_000
 FEWEST_SHAPES, MOST_CALIBRATING, MOST_REPEATS, WRONG_POSES = 10, 300, 8, 5
-ROTATIONS = ("DM3DRotate", "DM3DRandomOrientation")
 HIDDEN_CHANNELS, GROUPS_A_STEP, NOISE, COMPONENTS = 128, 128, 0.3, 32
 FALSE_TURNS, FALSE_ALARMS, LEAST_MARGIN = 0.1, 0.05, 1.0  # The first two are fractions of upright, familiar shapes.
 
@@ -41,7 +40,7 @@ def fit_probes(model: nn.Module, card: ModelCard, dataset: Any, held_out: Any, a
     budget, learnt = int(np.clip(seen // 5, FEWEST_CLOUDS, MOST_CLOUDS)), learnt_turns(augment)
     tried, wrong = turns_to_try(learnt), [turn for turn in TURNS if turn not in learnt]
     keys, random = feature_keys(card.preprocessing), np.random.default_rng(0)
-    rotate = Augmentation([step for step in augment if step["type"] in ROTATIONS], keys)
+    rotate = Augmentation(constant_rotations(augment), keys)
 
     def views(shapes: Sequence[tuple[Any, int]], turns: Sequence[Sequence[str]]) -> Tensor:
         """[shapes, turns, 2C]"""
