@@ -33,7 +33,7 @@ def turns_about(axis: str) -> list[str]:
 
 
 def constant_rotations(augment: Configs) -> Configs:
-    """The steps of `augment` that turn every cloud. After a step that turns only some, a model still prefers one pose."""
+    """The steps of `augment` that turn every cloud. If only some are turned, a model still prefers one pose."""
     return [step for step in augment if step["type"] in ROTATIONS and step.get("probability", 1) == 1]
 
 
@@ -73,7 +73,7 @@ def summaries(
     feat_keys: Sequence[str],
     before: Callable[[Batch], Batch] = dict,  # applied before the turns
 ) -> Tensor:
-    """[samples, 2C] on the CPU: an object backbone's summary of each sample after its turn."""
+    """[samples, F] on the CPU: an object backbone's summary of each sample after its turn."""
     device, samples, found = next(backbone.parameters()).device, iter(samples), []
     size = CLOUDS_AT_ONCE.get(device.type, CLOUDS_AT_ONCE["cpu"])
     for start in range(0, len(turns), size):

@@ -41,7 +41,7 @@ def log_distance(summary: Tensor, classes: Tensor, statistics: Mapping[str, Tens
 
 
 class Probes:
-    """Its methods take summaries [B, 2C] on the CPU."""
+    """Its methods take summaries [B, F] on the CPU."""
 
     def __init__(self, model: nn.Module, card: ModelCard) -> None:
         self.model, self.card = model, card

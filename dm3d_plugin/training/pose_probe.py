@@ -43,7 +43,7 @@ def fit_probes(model: nn.Module, card: ModelCard, dataset: Any, held_out: Any, a
     rotate = Augmentation(constant_rotations(augment), keys)
 
     def views(shapes: Sequence[tuple[Any, int]], turns: Sequence[Sequence[str]]) -> Tensor:
-        """[shapes, turns, 2C]"""
+        """[shapes, turns, F]"""
         samples = (sample for data, index in shapes for sample in [data[index]] * len(turns[0]))
         found = summaries(model.get_submodule("backbone"), samples, np.ravel(turns).tolist(), keys, rotate)
         return found.unflatten(0, (len(shapes), -1))
@@ -64,7 +64,7 @@ def fit_probes(model: nn.Module, card: ModelCard, dataset: Any, held_out: Any, a
 
 
 def _fit_statistics(upright: Tensor, logits: Tensor) -> dict[str, Tensor]:
-    """From summaries [n, 2C], each in the class that the model gives it."""
+    """From summaries [n, F], each in the class that the model gives it."""
     classes, spread = logits.argmax(1), upright.std(0) + 1e-6
     members = F.one_hot(classes, logits.shape[1]).T.float()
     centres = (members @ upright + 1e-3 * upright.mean(0)) / (members.sum(1, keepdim=True) + 1e-3)
@@ -79,7 +79,7 @@ def _fit_statistics(upright: Tensor, logits: Tensor) -> dict[str, Tensor]:
 
 @torch.enable_grad()
 def _fit_network(groups: Tensor, logits: Tensor) -> dict[str, Tensor]:
-    """From `groups` [n, poses, 2C], whose first pose is upright. The loss is on each pose, and on each group."""
+    """From `groups` [n, poses, F], whose first pose is upright. The loss is on each pose, and on each group."""
     mean, spread = groups[:, 0].mean(0), groups[:, 0].std(0) + 1e-6
     groups, classes, steps = (groups - mean) / spread, logits.argmax(1), int(np.clip(len(groups) // 3, 200, 2000))
     shapes = {"hidden": (HIDDEN_CHANNELS, groups.shape[2] + 1), "output": (logits.shape[1], HIDDEN_CHANNELS + 1)}
@@ -99,7 +99,7 @@ def _fit_network(groups: Tensor, logits: Tensor) -> dict[str, Tensor]:
 
 
 def _calibrate(model: nn.Module, card: ModelCard, poses: Tensor) -> None:
-    """From `poses` [n, poses, 2C] of shapes that the fit did not see, with the upright pose first."""
+    """From `poses` [n, poses, F] of shapes that the fit did not see, with the upright pose first."""
     chosen = poses[:, 0]
     if card.pose_probe:
         scores = Probes(model, card).pose_scores(poses.flatten(0, 1)).view(poses.shape[:2])

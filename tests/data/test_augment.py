@@ -3,6 +3,7 @@ import torch
 
 from dm3d_plugin.data.augment import Augmentation
 from dm3d_plugin.data.batch import to_device
+from dm3d_plugin.errors import InputError
 
 SIZES = [30, 4, 17]
 MOVES = [
@@ -71,6 +72,13 @@ def test_random_orientations_are_rotations_without_a_preferred_direction():
     matrices = matrices_of(dict(type="DM3DRandomOrientation"))
     torch.testing.assert_close(matrices @ matrices.mT, torch.eye(3).expand_as(matrices), atol=1e-4, rtol=0)
     assert (matrices.det() > 0).all() and matrices.mean(0).abs().max() < 0.1
+
+
+def test_a_rotation_with_a_probability_turns_that_fraction_of_the_clouds():
+    matrices = matrices_of(dict(type="DM3DRotate", probability=0.3))
+    assert (matrices == torch.eye(3)).all(2).all(1).float().mean() == pytest.approx(0.7, abs=0.06)
+    with pytest.raises(InputError, match="between 0 and 1"):
+        Augmentation([dict(type="DM3DRotate", probability=30)])
 
 
 def test_normals_in_feat_stay_normal_to_the_surface(device):

@@ -39,6 +39,16 @@ def test_every_point_is_labelled_whatever_its_batch_and_its_order(settings):
     torch.testing.assert_close(model(batch_of(cloud[order])), alone[order])
 
 
+def test_a_classifier_pools_widened_tokens_and_a_segmenter_has_no_such_layer():
+    model, cloud = build(enc_mode=True, pool_channels=20), torch.randn(40, 3) / 2
+    together = model(batch_of(cloud, torch.randn(30, 3)))
+    assert together.shape == (2, 32) and model.out_channels == 32
+    torch.testing.assert_close(model(batch_of(cloud))[0], together[0])
+    together.sum().backward()
+    assert model.widen.linear.weight.grad.any()
+    assert build(pool_channels=20).state_dict().keys() == build().state_dict().keys()
+
+
 def test_the_decoder_also_serves_the_papers_embedding():
     model = build(embedding="patch", patch_size=4, embed_channels=(4, 4, 4))
     assert model(batch_of(torch.rand(30, 3))).shape == (30, 8)
@@ -72,6 +82,7 @@ def test_training_matches_the_plain_operators_in_float64(backend, device, assert
     "settings, message",
     [
         (dict(num_points=None), "needs num_points"),
+        (dict(enc_mode=True, pool_channels=0), "pool_channels must be"),
         (dict(patch_size=8), "no patch_size"),
         (dict(embedding=dict(type="pyramid", depths=[1])), "depths for each level"),
     ],

@@ -55,6 +55,10 @@ def test_a_small_tilt_teaches_no_quarter_turn():
     assert turns_to_try(learnt_turns([dict(type="DM3DRandomOrientation")])) == [NO_TURN]
 
 
+def test_a_turn_of_only_some_clouds_is_still_searched_for():
+    assert learnt_turns([dict(type="DM3DRotate", step=90, probability=0.4)]) == [NO_TURN]
+
+
 def test_a_shape_gets_its_class_whichever_axis_is_up(weights):
     model, lying = load(weights), [TURNS[turn] for turn in ("x,-z,y", "y,z,x", "x,-y,-z")]
     assert min(accuracy(model, turn) for turn in lying) > 0.9
