@@ -53,12 +53,13 @@ class Probes:
         return CONFIDENCE_WEIGHT * confidence + (upright_logits(summary, self.pose).logsumexp(1) if self.pose else 0)
 
     def signs(self, summary: Tensor) -> Tensor:
-        """[B, 2] two measures that are high for a familiar shape."""
-        classes = class_logits(self.model, self.card, summary).argmax(1)
-        return torch.stack([self.pose_scores(summary), -log_distance(summary, classes, self.statistics)], 1)
+        """[B, 3] measures that are high for a familiar shape."""
+        highest, classes = class_logits(self.model, self.card, summary).max(1)
+        return torch.stack([self.pose_scores(summary), -log_distance(summary, classes, self.statistics), highest], 1)
 
     def is_unfamiliar(self, summary: Tensor) -> Tensor:
-        return self.signs(summary) @ self.statistics["weights"] < self.statistics["limit"]
+        weights = self.statistics["weights"]  # A stored card may weigh only the first signs.
+        return self.signs(summary)[:, : len(weights)] @ weights < self.statistics["limit"]
 
     def choose(self, scores: Tensor) -> Tensor:
         """The best of each shape's poses [..., poses]. The first is the pose as given, which has a head start."""

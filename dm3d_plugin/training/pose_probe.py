@@ -24,6 +24,7 @@ FEWEST_CLOUDS, MOST_CLOUDS = 2_000, 60_000
 FEWEST_SHAPES, MOST_CALIBRATING, MOST_REPEATS, WRONG_POSES = 10, 300, 8, 5
 HIDDEN_CHANNELS, GROUPS_A_STEP, NOISE, COMPONENTS = 128, 128, 0.3, 32
 FALSE_TURNS, FALSE_ALARMS, LEAST_MARGIN = 0.1, 0.05, 1.0  # The first two are fractions of upright, familiar shapes.
+DOUBTED = 0.1  # the fraction of upright shapes whose other poses are tried
 
 
 @torch.no_grad()
@@ -104,7 +105,8 @@ def _calibrate(model: nn.Module, card: ModelCard, poses: Tensor) -> None:
     if card.pose_probe:
         scores = Probes(model, card).pose_scores(poses.flatten(0, 1)).view(poses.shape[:2])
         lead = (scores[:, 1:].amax(1) - scores[:, 0]).quantile(1 - FALSE_TURNS, interpolation="higher")
-        card.pose_probe |= _stored({"margin": lead.clamp(min=LEAST_MARGIN), "sure": scores[:, 0].median()})
+        sure = scores[:, 0].quantile(DOUBTED, interpolation="higher")
+        card.pose_probe |= _stored({"margin": lead.clamp(min=LEAST_MARGIN), "sure": sure})
         chosen = poses[torch.arange(len(poses)), Probes(model, card).choose(scores)]
     signs = Probes(model, card).signs(chosen)
     weights = 1 / signs.std(0).clamp(min=0.1)

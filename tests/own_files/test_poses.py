@@ -87,6 +87,21 @@ def test_shapes_of_another_class_are_flagged_and_most_others_are_not(weights):
     assert all(any("unfamiliar" in note for note in each.notes) == each.unfamiliar for each in results)
 
 
+@pytest.mark.parametrize(("turn", "most"), [(NO_TURN, 3), ("x,-z,y", 4)])
+def test_the_search_stops_early_for_most_shapes_with_y_or_z_up(weights, turn, most):
+    model, clouds, seen = load(weights), [coord @ TURNS[turn].T for _, coord in shapes("test", 24)], []
+    model.backbone.register_forward_hook(lambda _, __, output: seen.append(len(output)))
+    predict(model, clouds)
+    assert sum(seen) / len(clouds) - 1 < most  # One pass gives the classes. Trying every turn takes six.
+
+
+def test_a_card_that_weighs_two_signs_still_flags_by_those(weights):
+    model, clouds = load(weights), [coord for _, coord in shapes("test", 2)]
+    for limit, is_flagged in (-1e6, False), (1e6, True):
+        model.card.familiarity |= {"weights": model.card.familiarity["weights"][:2], "limit": limit}
+        assert [result.unfamiliar for result in predict(model, clouds)] == [is_flagged] * 2
+
+
 def test_the_search_does_not_depend_on_the_batch(weights):
     model, clouds = load(weights), [coord @ TURNS["y,z,x"].T for _, coord in shapes("test", 4)]
     assert [each.turn for each in predict(model, clouds)] == [predict(model, each).turn for each in clouds]
