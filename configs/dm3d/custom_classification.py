@@ -4,6 +4,8 @@ _base_ = ["modelnet40_plus_small.py"]
 save_path = "exp/custom_classification"
 epoch = 100
 eval_interval = 10
+batch_size = 16
+optimizer = dict(lr=4e-3)
 scheduler = dict(warmup_epochs=5)
 
 # `dm3d` fills in the classes, the split and the model's input from these. docs/own-files.md explains them.

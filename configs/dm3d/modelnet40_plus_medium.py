@@ -4,7 +4,7 @@ _base_ = ["modelnet40_plus_small.py"]
 save_path = "exp/modelnet40_plus_medium"
 epoch = 28
 eval_interval = 2
-batch_size = 32
+optimizer = dict(lr=4e-3)
 scheduler = dict(warmup_epochs=1)
 
 model = dict(

@@ -4,11 +4,11 @@ _base_ = ["modelnet40.py"]
 save_path = "exp/modelnet40_plus_small"
 epoch = 12
 eval_interval = 4
-batch_size = 16
+batch_size = 32
 batch_size_val = 32
 batch_size_test = 32
 clip_grad = None
-optimizer = dict(type="DM3DMuon", lr=4e-3)
+optimizer = dict(type="DM3DMuon", lr=8e-3)
 scheduler = dict(type="DM3DWarmupLinear", warmup_epochs=0.5)
 weight_averaging = 0.03
 
