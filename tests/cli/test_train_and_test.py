@@ -94,7 +94,7 @@ def test_bad_input_gets_one_message(finished, modelnet, tmp_path, refused):
 def test_fine_tuning_says_what_was_loaded(finished, modelnet, tmp_path):
     flags = dict(out=tmp_path / "out", data=modelnet, weights=finished / "model.safetensors")
     assert dm3d("train", "modelnet40_plus_small", {**TINY_PYRAMID, **TINY_RUN, "evaluate": False}, **flags) == 0
-    assert "stay random: head" in (tmp_path / "out/train.log").read_text()
+    assert "stay random: backbone.widen.linear, backbone.widen.norm, head" in (tmp_path / "out/train.log").read_text()
 
 
 def test_help_and_configs_need_no_torch():
