@@ -146,7 +146,7 @@ def _introduction(predictor: "Predictor") -> str:
 
     card = predictor.card
     line = f"Predicting on {describe_device(predictor.device)}."
-    searches = card.is_for_objects and len(predictor.find_poses.turns) > 1
+    searches = card.is_for_objects and len(predictor.find_poses.rounds) > 1
     if card.up is not None and predictor.up is None and not searches:
         line += f" The files are taken to have {card.up} up, like the training data; --up names another axis."
     if not card.preprocessing:

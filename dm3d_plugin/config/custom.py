@@ -11,6 +11,7 @@ from ..building import require_count
 from ..data.batch import feature_width
 from ..data.files.measured import NOISE_CODES
 from ..data.fingerprints import Fingerprint, KnownFiles
+from ..data.poses import USUAL_UP_AXES
 from ..data.readers import open_reader
 from ..data.readers.scanning import FileFacts
 from ..data.readers.splits import Entry, Listing
@@ -34,7 +35,6 @@ WIDEST_RANGE = 32  # Files whose intensities differ by a larger factor come in d
 Settings = dict[str, Any]
 GRID_TOLERANCE = 1.5  # Scans whose spacing differs by a smaller factor can share a grid.
 ROTATIONS = ("none", "up", "any")
-USUAL_UP_AXES = "yz"
 DEFAULTS: Settings = {"rotation": "none", "val_fraction": 0.2, "split_seed": 0, "ignore": [], "val": []}
 
 
@@ -233,7 +233,7 @@ def _learn_from(
 
 def _rotations(folder: Settings) -> list[Settings]:
     """Where the up axis is unknown, each shape is turned about one of the two usual ones."""
-    about_up = {"type": "DM3DRotate", "axis": folder["up"] or USUAL_UP_AXES}
+    about_up = {"type": "DM3DRotate", "axis": folder["up"] or "".join(sorted(USUAL_UP_AXES))}
     return {"none": [], "up": [about_up], "any": [{"type": "DM3DRandomOrientation"}]}[folder["rotation"]]
 
 

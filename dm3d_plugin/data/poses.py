@@ -15,6 +15,7 @@ from .transforms import Configs
 
 CLOUDS_AT_ONCE = {"cpu": 12, "cuda": 48}
 ROTATIONS = ("DM3DRotate", "DM3DRandomOrientation")
+USUAL_UP_AXES = ("z", "y")  # of users' files, the likelier first
 
 
 def name_of(matrix: np.ndarray) -> str:
@@ -28,8 +29,13 @@ TURNS = {name_of(each): each for each in sorted(_SIGNED, key=lambda each: -each.
 NO_TURN = "x,y,z"
 
 
+def source_of(turn: str, axis: str) -> str:
+    """The old axis that the turn makes `axis`, such as "z" or "-y"."""
+    return turn.split(",")["xyz".index(axis)]
+
+
 def turns_about(axis: str) -> list[str]:
-    return [name for name in TURNS if name.split(",")["xyz".index(axis)] == axis]
+    return [name for name in TURNS if source_of(name, axis) == axis]
 
 
 def constant_rotations(augment: Configs) -> Configs:
@@ -38,15 +44,22 @@ def constant_rotations(augment: Configs) -> Configs:
 
 
 def learnt_turns(augment: Configs) -> list[str]:
-    """The turns that a config's `augment` list applies, and that its model therefore does not mind."""
-    learnt = {NO_TURN}
-    for step in constant_rotations(augment):
+    """The turns that a model does not mind, because its config's `augment` list applies them as often as none."""
+    return seen_turns(constant_rotations(augment))
+
+
+def seen_turns(augment: Configs) -> list[str]:
+    """The turns that a config's `augment` list applies to any of the clouds."""
+    seen = {NO_TURN}
+    for step in augment:
+        if step["type"] not in ROTATIONS or not step.get("probability", 1):
+            continue
         if step["type"] == "DM3DRandomOrientation":
             return list(TURNS)
         if abs(step.get("degrees", 180)) >= 180 and 90 % (step.get("step") or 90) == 0:
             own = [TURNS[name] for axis in step.get("axis", "y") for name in turns_about(axis)]
-            learnt = {name_of(later @ TURNS[name]) for later in own for name in learnt}
-    return [name for name in TURNS if name in learnt]
+            seen = {name_of(later @ TURNS[name]) for later in own for name in seen}
+    return [name for name in TURNS if name in seen]
 
 
 def turns_to_try(learnt: Collection[str], up: str | None = None) -> list[str]:
@@ -58,6 +71,13 @@ def turns_to_try(learnt: Collection[str], up: str | None = None) -> list[str]:
         chosen.append(max(allowed, key=lambda turn: len(fixes[turn] & left)))
         left -= fixes[chosen[-1]]
     return chosen
+
+
+def search_rounds(turns: Sequence[str], up: str | None) -> list[list[str]]:
+    """`turns_to_try` in groups: no turn, then those that make each usual axis the model's `up`, then the rest."""
+    usual = [[turn for turn in turns[1:] if up and source_of(turn, up) == axis] for axis in USUAL_UP_AXES]
+    rest = [turn for turn in turns[1:] if not any(turn in each for each in usual)]
+    return [each for each in ([NO_TURN], *usual, rest) if each]
 
 
 def turned(batch: Batch, turns: Sequence[str], feat_keys: Sequence[str]) -> Batch:

@@ -3,7 +3,7 @@
 The numbers are in the card, where training/pose_probe.py puts them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -49,22 +49,35 @@ class Probes:
 
     def pose_scores(self, summary: Tensor) -> Tensor:
         """[B] of one shape's poses, the upright one should score highest."""
-        confidence = class_logits(self.model, self.card, summary).log_softmax(1).amax(1)
+        return self._pose_scores(summary, class_logits(self.model, self.card, summary))
+
+    def _pose_scores(self, summary: Tensor, logits: Tensor) -> Tensor:
+        confidence = logits.log_softmax(1).amax(1)
         return CONFIDENCE_WEIGHT * confidence + (upright_logits(summary, self.pose).logsumexp(1) if self.pose else 0)
 
     def signs(self, summary: Tensor) -> Tensor:
         """[B, 3] measures that are high for a familiar shape."""
-        highest, classes = class_logits(self.model, self.card, summary).max(1)
-        return torch.stack([self.pose_scores(summary), -log_distance(summary, classes, self.statistics), highest], 1)
+        highest, classes = (logits := class_logits(self.model, self.card, summary)).max(1)
+        nearness = -log_distance(summary, classes, self.statistics)
+        return torch.stack([self._pose_scores(summary, logits), nearness, highest], 1)
 
     def is_unfamiliar(self, summary: Tensor) -> Tensor:
         weights = self.statistics["weights"]  # A stored card may weigh only the first signs.
         return self.signs(summary)[:, : len(weights)] @ weights < self.statistics["limit"]
 
-    def choose(self, scores: Tensor) -> Tensor:
-        """The best of each shape's poses [..., poses]. The first is the pose as given, which has a head start."""
-        given, (best, index) = scores[..., 0], scores.max(-1)
-        return index * ((given < self.pose["sure"]) & (best > given + self.pose["margin"]))
+    def search(self, as_given: Tensor, rounds: Iterable[Tensor]) -> tuple[int, Tensor]:
+        """The number and summary [F] of one shape's best pose. The pose as given is number 0, and has a head start.
+
+        `rounds` has the other poses' summaries. It is read only until the best pose so far is a sure one.
+        """
+        score, rounds = self.pose_scores(as_given[None])[0], iter(rounds)
+        best, to_beat, seen = (0, as_given), score + self.pose["margin"], 1
+        while score < self.pose["sure"] and (views := next(rounds, None)) is not None:
+            highest, index = self.pose_scores(views).max(0)
+            if highest > to_beat:
+                best, score, to_beat = (seen + int(index), views[index]), highest, highest
+            seen += len(views)
+        return best
 
 
 def _tensors(stored: Mapping[str, Any]) -> dict[str, Tensor]:

@@ -1,19 +1,17 @@
 """Turns each object to stand as the training shapes did, and says whether it is like them."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ..data.batch import POINT_KEYS, Batch
-from ..data.poses import NO_TURN, TURNS, name_of, summaries, turned, turns_to_try
-from ..data.samples import AXES, rotate_up
+from ..data.poses import NO_TURN, TURNS, name_of, search_rounds, source_of, summaries, turned, turns_to_try
+from ..data.samples import rotate_up
 from ..data.transforms import feature_keys
 from ..models.probes import Probes
-
-USUAL_UP_AXES = ("z", "y")  # of users' files, which are tried first
 
 
 @dataclass
@@ -33,39 +31,28 @@ class PoseFinder:
         self.probes = Probes(model, card) if card.familiarity else None
         self.given, self.keys = rotate_up(np.eye(3, dtype=int), up, card.up).T, feature_keys(card.preprocessing)
         searches = search and card.pose_probe
-        self.turns = turns_to_try(card.pose_probe["learnt"], up and card.up) if searches else [NO_TURN]
-        usual = [[turn for turn in self.turns[1:] if self._up_axis(turn) == axis] for axis in USUAL_UP_AXES]
-        rest = [turn for turn in self.turns[1:] if self._up_axis(turn) not in USUAL_UP_AXES]
-        self.rounds = [turns for turns in (*usual, rest) if turns]
+        turns = turns_to_try(card.pose_probe["learnt"], up and card.up) if searches else [NO_TURN]
+        self.rounds = search_rounds(turns, card.up)
 
     def __call__(self, batch: Batch) -> tuple[Batch, list[Pose]]:
         if self.probes is None:
             return batch, [self._pose(NO_TURN, None)] * len(batch["sizes"])
         summary = self.model.backbone(batch, summary=True).float().cpu()
         turns = [NO_TURN] * len(summary)
-        if len(self.turns) > 1:
+        if len(self.rounds) > 1:
             clouds = {key: batch[key].split(batch["sizes"]) for key in POINT_KEYS if key in batch}
-            for index in (self.probes.pose_scores(summary) < self.probes.pose["sure"]).nonzero()[:, 0].tolist():
+            for index in range(len(summary)):
                 cloud = {key: each[index] for key, each in clouds.items()}
                 turns[index], summary[index] = self._search(self.probes, cloud, summary[index])
         poses = list(map(self._pose, turns, self.probes.is_unfamiliar(summary).tolist()))
         return turned(batch, turns, self.keys), poses
 
     def _search(self, probes: Probes, cloud: Batch, as_given: Tensor) -> tuple[str, Tensor]:
-        """The best turn, and the summary after it. The search ends with the first round that finds a sure one."""
-        tried, views = [NO_TURN], as_given[None]
-        for turns in self.rounds:
-            tried += turns
-            views = torch.cat([views, summaries(self.model.backbone, [cloud] * len(turns), turns, self.keys)])
-            scores = probes.pose_scores(views)
-            best = int(probes.choose(scores))
-            if scores[best] >= probes.pose["sure"]:
-                break
-        return tried[best], views[best]
-
-    def _up_axis(self, turn: str) -> str | None:
-        return self.card.up and turn.split(",")[AXES.index(self.card.up)]
+        """The best turn, and the summary after it."""
+        views = (summaries(self.model.backbone, [cloud] * len(turns), turns, self.keys) for turns in self.rounds[1:])
+        best, summary = probes.search(as_given, views)
+        return list(chain(*self.rounds))[best], summary
 
     def _pose(self, turn: str, unfamiliar: bool | None) -> Pose:
         turn = name_of(TURNS[turn] @ self.given)
-        return Pose(turn, self._up_axis(turn), unfamiliar)
+        return Pose(turn, self.card.up and source_of(turn, self.card.up), unfamiliar)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..data.augment import Augmentation
-from ..data.poses import NO_TURN, TURNS, constant_rotations, learnt_turns, summaries, turns_to_try
+from ..data.poses import (
+    NO_TURN,
+    TURNS,
+    constant_rotations,
+    learnt_turns,
+    search_rounds,
+    seen_turns,
+    summaries,
+    turns_to_try,
+)
 from ..data.transforms import Configs, feature_keys
 from ..models.backbone import ObjectBackbone
 from ..models.card import ModelCard
@@ -24,7 +34,7 @@ FEWEST_CLOUDS, MOST_CLOUDS = 2_000, 60_000
 FEWEST_SHAPES, MOST_CALIBRATING, MOST_REPEATS, WRONG_POSES = 10, 300, 8, 5
 HIDDEN_CHANNELS, GROUPS_A_STEP, NOISE, COMPONENTS = 128, 128, 0.3, 32
 FALSE_TURNS, FALSE_ALARMS, LEAST_MARGIN = 0.1, 0.05, 1.0  # The first two are fractions of upright, familiar shapes.
-DOUBTED = 0.1  # the fraction of upright shapes whose other poses are tried
+DOUBTED = 0.25  # the fraction of upright shapes whose other poses are tried. With fewer, wrong poses end the search.
 
 
 @torch.no_grad()
@@ -39,7 +49,8 @@ def fit_probes(model: nn.Module, card: ModelCard, dataset: Any, held_out: Any, a
     logger.info("Fitting the probes for a shape's pose and familiarity")
     model.eval()
     budget, learnt = int(np.clip(seen // 5, FEWEST_CLOUDS, MOST_CLOUDS)), learnt_turns(augment)
-    tried, wrong = turns_to_try(learnt), [turn for turn in TURNS if turn not in learnt]
+    rounds = search_rounds(turns_to_try(learnt), card.up)
+    tried, wrong = list(chain(*rounds)), _wrong_turns(augment)
     keys, random = feature_keys(card.preprocessing), np.random.default_rng(0)
     rotate = Augmentation(constant_rotations(augment), keys)
 
@@ -61,7 +72,13 @@ def fit_probes(model: nn.Module, card: ModelCard, dataset: Any, held_out: Any, a
         logits = class_logits(model, card, groups[:, 0])
         card.familiarity = _stored(_fit_statistics(groups[:, 0], logits))
         card.pose_probe = {"learnt": learnt, **_stored(_fit_network(groups, logits))} if wrong else {}
-    _calibrate(model, card, poses)
+    _calibrate(model, card, poses, list(map(len, rounds[1:])))
+
+
+def _wrong_turns(augment: Configs) -> list[str]:
+    """Those that the model never saw. A probe that is taught to reject the others too only memorises its shapes."""
+    seen = seen_turns(augment)
+    return [turn for turn in TURNS if turn not in seen]
 
 
 def _fit_statistics(upright: Tensor, logits: Tensor) -> dict[str, Tensor]:
@@ -99,15 +116,16 @@ def _fit_network(groups: Tensor, logits: Tensor) -> dict[str, Tensor]:
     return layers | {"hidden": torch.cat([weight, (layers["hidden"][:, -1] - weight @ mean)[:, None]], 1)}
 
 
-def _calibrate(model: nn.Module, card: ModelCard, poses: Tensor) -> None:
-    """From `poses` [n, poses, F] of shapes that the fit did not see, with the upright pose first."""
+def _calibrate(model: nn.Module, card: ModelCard, poses: Tensor, round_sizes: list[int]) -> None:
+    """From `poses` [n, poses, F] of shapes that the fit did not see: the upright pose, and then the search's rounds."""
     chosen = poses[:, 0]
     if card.pose_probe:
         scores = Probes(model, card).pose_scores(poses.flatten(0, 1)).view(poses.shape[:2])
         lead = (scores[:, 1:].amax(1) - scores[:, 0]).quantile(1 - FALSE_TURNS, interpolation="higher")
         sure = scores[:, 0].quantile(DOUBTED, interpolation="higher")
         card.pose_probe |= _stored({"margin": lead.clamp(min=LEAST_MARGIN), "sure": sure})
-        chosen = poses[torch.arange(len(poses)), Probes(model, card).choose(scores)]
+        search = Probes(model, card).search
+        chosen = torch.stack([search(shape[0], shape[1:].split(round_sizes))[1] for shape in poses])
     signs = Probes(model, card).signs(chosen)
     weights = 1 / signs.std(0).clamp(min=0.1)
     limit = (signs @ weights).quantile(FALSE_ALARMS, interpolation="lower") - 1e-3

@@ -1,11 +1,24 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
+import torch
 
 from dm3d_plugin import load, predict
 from dm3d_plugin.config.overrides import load_config
-from dm3d_plugin.data.poses import NO_TURN, TURNS, learnt_turns, name_of, turns_about, turns_to_try
+from dm3d_plugin.data.poses import (
+    NO_TURN,
+    TURNS,
+    learnt_turns,
+    name_of,
+    search_rounds,
+    seen_turns,
+    turns_about,
+    turns_to_try,
+)
 from dm3d_plugin.data.readers.synthetic import SyntheticParts
 from dm3d_plugin.errors import InputError
+from dm3d_plugin.models.probes import Probes
 from tests.support import TINY_PYRAMID, dm3d
 
 NAMES = "table", "lamp", "rocket", "mug"
@@ -55,8 +68,37 @@ def test_a_small_tilt_teaches_no_quarter_turn():
     assert turns_to_try(learnt_turns([dict(type="DM3DRandomOrientation")])) == [NO_TURN]
 
 
-def test_a_turn_of_only_some_clouds_is_still_searched_for():
-    assert learnt_turns([dict(type="DM3DRotate", step=90, probability=0.4)]) == [NO_TURN]
+def test_a_turn_of_only_some_clouds_is_still_searched_for_but_is_no_wrong_pose():
+    sometimes = [dict(type="DM3DFlip"), dict(type="DM3DRotate", step=90, probability=0.4)]
+    assert learnt_turns(sometimes) == [NO_TURN]
+    assert seen_turns(sometimes) == turns_about("y")
+    assert seen_turns([dict(type="DM3DRotate", probability=0)]) == [NO_TURN]
+
+
+@pytest.mark.parametrize(("up", "sizes"), [("y", [1, 4, 3, 16]), ("z", [1, 3, 4, 16]), (None, [1, 23])])
+def test_the_rounds_hold_each_turn_once(up, sizes):
+    rounds = search_rounds(list(TURNS), up)
+    assert list(map(len, rounds)) == sizes
+    assert sorted(turn for turns in rounds for turn in turns) == sorted(TURNS)
+
+
+@pytest.mark.parametrize(
+    ("scores", "best", "unread"),
+    [
+        ([[5], [9], [9]], 0, 2),  # sure as given
+        ([[0], [1, 6], [9]], 2, 1),
+        ([[0], [1, 3], [2, 4]], 4, 0),  # none is sure
+        ([[0], [1, 3], [2, 2.5]], 2, 0),
+        ([[4], [5.5], [5.9]], 0, 0),  # none makes up for the head start
+    ],
+)
+def test_the_search_reads_rounds_until_its_best_pose_is_sure(scores, best, unread):
+    probes = Probes(None, SimpleNamespace(pose_probe={"sure": 5.0, "margin": 2.0}, familiarity={}))
+    probes.pose_scores = lambda summary: summary[:, 0]
+    rounds = (torch.tensor(each)[:, None] for each in scores)
+    number, summary = probes.search(next(rounds)[0], rounds)
+    assert (number, len(list(rounds))) == (best, unread)
+    assert summary.item() == [score for each in scores for score in each][best]
 
 
 def test_a_shape_gets_its_class_whichever_axis_is_up(weights):
