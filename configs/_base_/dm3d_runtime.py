@@ -29,6 +29,7 @@ optimizer = dict(type="AdamW", lr=5e-4, weight_decay=0.05)
 param_dicts = None
 scheduler = dict(type="DM3DWarmupCosine", warmup_epochs=10, start_lr=1e-6, final_lr=1e-6)
 weight_averaging = 0.0  # if set, the result is the average of about this last fraction of the run's weights
+frozen_statistics = 0.0  # in this last fraction of the epochs, BatchNorm keeps its statistics, as in prediction
 class_balance = 0.0  # objects are drawn in proportion to their class's size to the power of minus this
 augment = []  # random changes to whole batches, on the device
 

@@ -87,7 +87,7 @@ def _build_for_folder(config: dict[str, Any], options: dict[str, Any], testing: 
     folder, root = config.pop("folder", {}), config["data"]["train"]["data_root"]
     checkpoint = Path(config["save_path"]).expanduser() / "model" / "model_last.pth"
     if config["resume"] and (recipe := format_1.recipe_in(checkpoint)):  # It goes on as it began.
-        config.update(recipe, weight_averaging=0, class_balance=0)
+        config.update(recipe, weight_averaging=0, class_balance=0, frozen_statistics=0)
         for split in splits_of(config):
             split["data_root"] = root
         config["evaluate"] = config["evaluate"] and bool(open_reader(config["data"]["val"]).names)

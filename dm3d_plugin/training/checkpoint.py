@@ -17,7 +17,7 @@ from ..errors import InputError
 # The settings that shape the weights. A resumed run must keep them, though its data may have moved.
 RECIPE = ("model", "data", "augment", "optimizer", "scheduler", "param_dicts", "epoch", "batch_size", "clip_grad",
           "gradient_accumulation_steps", "seed")  # fmt: skip
-IF_SET = ("weight_averaging", "class_balance")
+IF_SET = ("weight_averaging", "class_balance", "frozen_statistics")
 NOT_IN_TRAINING = ("data.test.file_names", "data.test.trained_areas")
 DATA, WEIGHTS = "data_digest", "weights_digest"
 

@@ -11,7 +11,7 @@ from .step import AMP_DTYPES
 
 COUNTS = ("epoch", "eval_interval", "log_interval", "gradient_accumulation_steps", "batch_size")
 SWITCHES = ("resume", "overwrite", "evaluate", "enable_amp")
-FRACTIONS = ("weight_averaging", "class_balance")
+FRACTIONS = ("weight_averaging", "class_balance", "frozen_statistics")
 
 
 def check_settings(config: Config, world: int = 1) -> None:

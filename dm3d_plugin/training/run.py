@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from .. import __version__
@@ -44,6 +44,13 @@ def seed_everything(*keys: int) -> None:
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
+
+
+def freeze_statistics(model: nn.Module) -> None:
+    """BatchNorm then trains as it predicts. A model that sees only a few crops' statistics comes to rely on them."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.eval()
 
 
 def describe_device(device: torch.device) -> str:
@@ -145,6 +152,8 @@ class Run:
         seed_everything(self.config.seed, self.epoch, self.rank)
         self.loader.sampler.set_epoch(self.epoch)  # type: ignore[attr-defined]
         self.step.model.train()
+        if self.config.epoch - self.epoch < int(self.config.get("frozen_statistics", 0) * self.config.epoch):
+            freeze_statistics(self.model)
         self.progress.start_epoch(self.epoch)
 
     def note_step(self, loss: Tensor, batch: Batch) -> None:

@@ -1,3 +1,6 @@
+from copy import deepcopy
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -9,6 +12,7 @@ from dm3d_plugin.errors import InputError
 from dm3d_plugin.evaluation.metrics import PartIoU
 from dm3d_plugin.models.weights import read_checkpoint
 from dm3d_plugin.training import standalone
+from dm3d_plugin.training.run import Run
 from dm3d_plugin.training.step import TrainingStep
 from tests.support import TINY_DEMO, TINY_MODELNET, TINY_SHAPENETPART, read_metrics
 
@@ -91,3 +95,22 @@ def test_divergence_stops_the_run_and_keeps_the_good_weights(tmp_path, monkeypat
 def test_worker_processes_change_nothing(finished, tmp_path):
     results = standalone.train(demo(tmp_path, epoch=3, num_worker=1))
     assert results["training_loss"] == read_metrics(finished)["training_loss"]
+
+
+def test_frozen_statistics_stay_as_they_are_while_the_weights_learn(tmp_path, monkeypatch):
+    states, save = [], Run.save
+
+    def note_and_save(self):
+        states.append(deepcopy(self.model.state_dict()))
+        save(self)
+
+    monkeypatch.setattr(Run, "save", note_and_save)
+    standalone.train(
+        demo(tmp_path, epoch=3, eval_interval=1, evaluate=False, frozen_statistics=0.5, weight_averaging=0)
+    )
+    norms = [key.removesuffix("running_var") for key in states[0] if key.endswith("running_var")]
+    for name, changes in ("running_mean", [True, False]), ("running_var", [True, False]), ("weight", [True, True]):
+        changed = [{not a[norm + name].equal(b[norm + name]) for norm in norms} for a, b in pairwise(states)]
+        assert changed == [{each} for each in changes]
+    with pytest.raises(InputError, match=r"frozen_statistics=0.5 \(now unset\)"):
+        standalone.train(demo(tmp_path, epoch=3, evaluate=False, weight_averaging=0, resume=True))
