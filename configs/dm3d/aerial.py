@@ -2,6 +2,7 @@
 _base_ = ["custom_scene.py"]
 
 save_path = "exp/aerial"
+frozen_statistics = 0.5  # Those of two crops can be far from those of all sites, which prediction uses.
 folder = dict(
     names={2: "ground", 3: "vegetation", 4: "vegetation", 5: "vegetation", 6: "building"},
     ignore="others",

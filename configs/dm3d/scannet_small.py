@@ -11,7 +11,6 @@ batch_size_test = 1
 compile = False  # Crops change shape from step to step.
 optimizer = dict(type="DM3DMuon", lr=8e-3, iterations=4)
 scheduler = dict(type="DM3DWarmupLinear", warmup_epochs=20)
-frozen_statistics = 0.5  # Those of two crops are far from the whole data's, which prediction uses.
 
 model = dict(
     type="DM3DSegmentor",
