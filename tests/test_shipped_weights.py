@@ -88,4 +88,4 @@ def test_the_robustness_tool_scores_each_condition(tmp_path, monkeypatch, capsys
     monkeypatch.setattr(sys, "argv", ["", "modelnet40", "--modelnet40", str(shapes), "--shapenetpart", str(parts)])
     tool("object_robustness.py")["main"]()
     counts = [line.split(" shapes,")[0].split()[-1] for line in capsys.readouterr().out.splitlines()]
-    assert counts == ["9"] * 5 + ["3", "0"]
+    assert counts == ["9"] * 6 + ["3", "0"]

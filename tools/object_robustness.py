@@ -67,7 +67,9 @@ def main() -> None:
     known = {name.lower() for name in model.card.category_names or model.card.class_names}
     report("As stored, without the search", model, own, turn=False)
     report("As stored", model, own)
-    report("With z up, facing any way", model, own, [turn for turn in TURNS if turn.endswith(",y")])
+    z_up = [turn for turn in TURNS if turn.endswith(",y")]
+    report("With z up, facing any way", model, own, z_up)
+    report("The same, with --up z", model, own, z_up, up="z")
     report("In any of the 24 poses", model, own, list(TURNS))
     report("The same, without the search", model, own, list(TURNS), turn=False)
     report("Other data, known classes", model, [each for each in other if each["name"] in known])
